@@ -10,7 +10,6 @@ from rankbyrank.diagnose import files, runs
 from rankbyrank.diagnose.dumps import diagnose_dumps
 from rankbyrank.diagnose.finding import Finding
 from rankbyrank.diagnose.logs import diagnose_logs
-from rankbyrank.diagnose.logs.verdict import leaves_open
 from rankbyrank.diagnose.report import as_json, printable, render
 from rankbyrank.exceptions import InputError
 
@@ -60,7 +59,7 @@ def _with_dumps(findings: tuple[Finding, ...], dumps: Sequence[Path]) -> tuple[F
     if received and compared and compared[0].entry == "collective_mismatch":
         # The rank that complains received the wrong size. Only the dumps show who sent what.
         return (*compared, *findings)
-    if compared and leaves_open(findings[0]) and (compared[0].ranks or not findings[0].ranks):
+    if compared and findings[0].partial and (compared[0].ranks or not findings[0].ranks):
         return compared
     return findings
 

@@ -13,7 +13,6 @@ from rankbyrank.diagnose import report
 from rankbyrank.diagnose.finding import Finding
 from rankbyrank.diagnose.logs import diagnose_logs
 from rankbyrank.diagnose.logs.rules import say
-from rankbyrank.diagnose.logs.verdict import leaves_open
 from rankbyrank.exceptions import InputError
 from rankbyrank.page import catalog
 from rankbyrank.page.cells import Page
@@ -63,7 +62,7 @@ def _explain(page: Page, result: Result, args: argparse.Namespace) -> str:
     parts = [result.fault.message.rstrip()]
     parts += [f"Also, {other.headline}" for other in result.fault.others]
     finding = next(iter(diagnose_logs(result.logs()).findings), None)
-    unexplained = not finding or (leaves_open(finding) and not finding.ranks)
+    unexplained = not finding or (finding.partial and not finding.ranks)
     if unexplained and page.ranks > 1 and not page.is_driver:
         finding = _watched(result.fault) or finding
     if finding:

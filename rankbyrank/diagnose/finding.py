@@ -21,3 +21,4 @@ class Finding:
     cause: str = ""  # the likely cause: a guess, kept apart from what was seen
     advice: str = ""  # one next step
     page: str = ""  # a page of the site that teaches the fix, such as tutorials/data_parallel/ddp
+    partial: bool = False  # it tells of a wait, an ending or a failure, but not of what led to it

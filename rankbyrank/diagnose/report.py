@@ -29,7 +29,7 @@ def render(finding: Finding) -> str:
 
 
 def as_json(finding: Finding) -> dict[str, Any]:
-    return asdict(finding) | {
+    return {key: value for key, value in asdict(finding).items() if key != "partial"} | {
         "ranks": list(finding.ranks),
         "evidence": [asdict(each) for each in finding.evidence[:MAX_EVIDENCE]],
         "links": [_address(page) for page in _pages(finding)],

@@ -55,6 +55,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   function fromCause(job, lead, first) {
     const likely = job.events.filter((event) => event.doubt < HANDLED);
     let same = likely.filter((event) => event.role === lead.role && (topic(event) === topic(lead) || akin(event, lead)));
+    const exit = same.some((event) => event.labels.rank) && earliest(jobs.failures(likely));
+    if (exit) same = same.filter((e) => e.rank !== null || e === lead || !before(exit, e));
     const killed = ["exit_code_9", "exit_code_11"].includes(lead.entry);
     const odd = oddOneOut([...new Map(same.filter((e) => e.fields.op).map((e) => [e.rank, e])).values()]);
     if (odd) return fromHang(odd);
@@ -67,8 +69,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const mine = new Set(ranks);
     const victims = likely.filter((e) => first && is("wait", "lost")(e) && e.rank !== null && !mine.has(e.rank));
     const errors = same.filter((e) => e.raised && e.rank === null && !e.fields.index);
-    const count = (aborted) => errors.reduce((n, e) => n + ((e.doubt === NONE) === aborted ? e.copies : 0), 0);
-    const unranked = Math.max(count(true), count(false));
+    const ways = groupBy(errors, (e) => (e.doubt === NONE ? "aborted" : e.doubt === LOGGED && e.place ? "logged" : "raised"));
+    const unranked = tools.most(ways.map((way) => way.reduce((n, e) => n + e.copies, 0)));
     const exits = ranks.length || (killed && !unranked) ? [] : blame.exits(job, lead, Math.max(1, unranked));
     if (!ranks.length) ranks = ranksOf(exits);
     if (!ranks.length && unranked <= 1) ranks = blame.leftOver(job, victims);

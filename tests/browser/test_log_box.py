@@ -85,7 +85,7 @@ def disagreements(page, jobs, index):
     for (name, files), theirs in zip(jobs.items(), answers, strict=True):
         ours = asdict(diagnose_logs(((file, [text]) for file, text in files.items()), index))
         for finding in (*ours["findings"], *ours["warnings"]):
-            del finding["page"]
+            del finding["page"], finding["partial"]
         if (ours := json.loads(json.dumps(ours))) != theirs:
             found[name] = (ours, theirs)
     return found

@@ -230,7 +230,6 @@ def test_the_rules_name_only_entries_that_exist():
         *data["general"],
         *data["blameless"],
         *data["sequels"],
-        *data["timeouts"],
         *data["roles"],
     }
     named |= {rule.get("entry", "") for rule in (*data["lines"], *data["messages"])}

@@ -344,14 +344,24 @@ def test_a_rank_that_came_after_the_others_had_given_up_is_no_later_run(tmp_path
     assert "no usable dump" not in verdict(made.hang([0]).write(tmp_path)).summary
 
 
+def one_dump_early(folder, seconds):
+    made = job().hang([1]).call([0, 2, 3]).call([0, 2, 3]).hang([0, 2, 3])
+    for path in made.write(folder).iterdir():
+        os.utime(path, ns=(made.clock + seconds * 10**9,) * 2)
+
+
 @pytest.mark.parametrize(("seconds", "ranks"), [(0, None), (600, (1,))])
 def test_a_dump_that_was_taken_early_is_no_failed_gpu(tmp_path, seconds, ranks):
-    made = job().hang([1]).call([0, 2, 3]).call([0, 2, 3]).hang([0, 2, 3])
-    for path in made.write(tmp_path).iterdir():
-        os.utime(path, ns=(made.clock + seconds * 10**9,) * 2)
+    one_dump_early(tmp_path, seconds)
     finding = verdict(tmp_path)
     assert (finding and finding.ranks) == ranks
     assert not finding or "is older than" in finding.summary
+
+
+def test_an_early_dump_does_not_excuse_a_missing_one(tmp_path):
+    one_dump_early(tmp_path, 0)
+    max(tmp_path.iterdir()).unlink()
+    assert verdict(tmp_path).ranks == (3,)
 
 
 def test_the_tutorial_s_reader_takes_no_vote_in_a_circle_with_a_tie(tmp_path):

@@ -373,3 +373,19 @@ case(
     "unused_parameters",
 )
 case("but a prefix is surer", traceback(UNUSED.format(1), 5), "reduction", [5], "unused_parameters")
+
+# ---- One process prints its error more than once.
+LOGGED = traceback(BUG, top="main")
+case("logged, and raised again", LOGGED + traceback(BUG) + torchrun(1), BUG, [1])
+case(
+    "logged, shown by a tracker, and raised", LOGGED + traceback(BUG) + traceback(BUG, 1), BUG, [1]
+)
+case(
+    "two ranks log it and raise it",
+    2 * (LOGGED + traceback(BUG)) + torchrun(1),
+    BUG,
+    says="Several",
+)
+FULL = "OSError: [Errno 28] No space left on device"
+AFTERWARDS = traceback(FULL, 0) + torchrun(0) + 2 * traceback(FULL)
+case("the job script's programs then meet the same error", AFTERWARDS, FULL, [0], "disk_full")

@@ -28,8 +28,7 @@ def judge(job: Job) -> Finding | None:
         named = [rank for rank in raised if rank in job.notes[rank].raised_on]
         return wording.raised(job, waits, named or raised)
     failed = any(note.reason in (ERROR, SIGNAL) for note in job.notes.values())
-    gap = find_gap(job)
-    if not (job.groups or waits.every or failed or gap):
+    if not (job.groups or waits.every or failed or find_gap(job)):
         raise InputError(
             "The dumps hold no calls, so they cannot tell whether the job failed. Either "
             "TORCH_FR_BUFFER_SIZE was 0, or they were taken before the first collective, or they "
@@ -38,11 +37,12 @@ def judge(job: Job) -> Finding | None:
         )
     running = was_running(job)
     if not running and (early := dumped_early(job, waits)):
-        moving = just_called(job, waits) and not (failed or job.missing)
-        return None if moving else wording.outdated(job, waits, early)
+        if failed or not just_called(job, waits):
+            return wording.outdated(job, waits, early)
+        running = True
     if not running and (finding := _held_up(job, waits) or _stuck(job, waits)):
         return finding
-    if gap and not running:
+    if not running and (gap := find_gap(job)):
         return wording.forgotten(job, waits, gap)
     if job.missing:
         return wording.missing(job, waits, list(job.missing))

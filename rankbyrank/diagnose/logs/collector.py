@@ -226,9 +226,8 @@ class Collector:
             event.fields = {k: fields[k] for k in ("group", "index") if k in fields}
             event.fields |= {"launcher": rule.launcher} if rule.launcher else {}
             return
-        word = (
-            found[0][-20:].lower() if rule.role == "exit" else rule.words[0]
-        )  # its status is last
+        # An exit's status is last.
+        word = found[0][-20:].lower() if rule.role == "exit" else rule.words[0]
         event = self._event(rule.role, stream, number, quote(line, word), doubt)
         event.entry, event.message = rule.entry, quote(line[found.start() :])
         if stream.open and RE.exception.search(line[prefix.end :]):

@@ -67,4 +67,4 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
     entry = next((e.entry for e in firsts if e.entry not in ("", "job_cancelled")), "")
     shown = [*logged[-1:], *quoted, *firsts]
     finding = compose(summary, entry, [], shown, index, advice=say("unknown_advice"))
-    return replace(finding, cause=finding.cause if entry == "abort_at_exit" else "")
+    return replace(finding, cause=finding.cause if entry == "abort_at_exit" else "", partial=True)

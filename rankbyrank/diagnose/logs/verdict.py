@@ -6,7 +6,7 @@ from rankbyrank.diagnose.finding import Evidence, Finding
 from rankbyrank.diagnose.logs import blame, causes, departure, hangs, late, survived
 from rankbyrank.diagnose.logs.events import Doubt, Event
 from rankbyrank.diagnose.logs.hangs import brief, name, title
-from rankbyrank.diagnose.logs.job import Job, earliest, ranks_of, stopped_some
+from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of, stopped_some
 from rankbyrank.diagnose.logs.lines import shapes
 from rankbyrank.diagnose.logs.rules import DATA, RE, Index, say
 from rankbyrank.diagnose.logs.unexplained import departed, left_early
@@ -39,14 +39,6 @@ def warnings(job: Job, index: Index) -> tuple[Finding, ...]:
     return tuple(found.values())
 
 
-def leaves_open(finding: Finding) -> bool:
-    """Whether it tells of a wait, an ending or a failure with no cause, which dumps may explain."""
-    waited = finding.advice == say("wait_advice") or finding.cause == say("stuck_cause")
-    waited |= finding.entry in DATA["timeouts"]
-    outside = DATA["roles"].get(finding.entry) in ("wait", "ending", "stop")
-    return waited or outside or finding.summary.startswith(say("unknown"))
-
-
 def _earlier(job: Job, index: Index) -> Finding | None:
     failed = any(event.doubt <= Doubt.UNCAUGHT for event in job.earlier)
     return _first_of(job, job.earlier, index) if failed else None
@@ -67,7 +59,7 @@ def _attempt(job: Job, index: Index) -> list[Finding]:
     if not (lead := causes.first_cause(sure, job.events) or causes.next_best(job.events)):
         if not (lead := departure.logged(job)):
             if hang := hangs.overheard(job):
-                return [_from_hang(hang, index)]
+                return [replace(_from_hang(hang, index), partial=True)]
             return [left_early(job, index) or departed(job, index)]
         lead.role, lead.doubt = "cause", Doubt.LOGGED
     if lead.role == "wait":
@@ -102,6 +94,9 @@ def _like(lead: Event, likely: list[Event]) -> list[Event]:
     """The events that tell of the same error or, if it has no rank, of what it led to."""
     topic, killed = _topic(lead), lead.entry in _KILLS
     same = [e for e in likely if e.role == lead.role and (_topic(e) == topic or _akin(e, lead))]
+    prefixed = any("rank" in event.labels for event in same)
+    if prefixed and (exit_ := earliest(failures(likely))):  # the launcher may meet it too
+        same = [e for e in same if e.rank is not None or e is lead or not exit_.before(e)]
     if lead.threaded and not ranks_of(same):  # a rank notices that its thread is gone
         same += [e for e in likely if RE.thread_gone.search(e.message)]
     if not lead.raised and not ranks_of(same):
@@ -112,10 +107,11 @@ def _like(lead: Event, likely: list[Event]) -> list[Event]:
 
 
 def _count_unranked(same: list[Event]) -> int:
-    """A process may print an error twice: in its traceback, and from C++ as it then aborts."""
+    """One process may log an error, raise it again, and print it from C++ as it then aborts."""
     errors = [e for e in same if e.raised and e.rank is None and "index" not in e.fields]
     aborts = sum(event.copies for event in errors if event.doubt == Doubt.NONE)
-    return max(aborts, sum(event.copies for event in errors) - aborts)
+    logged = sum(event.copies for event in errors if event.doubt == Doubt.LOGGED and event.place)
+    return max(aborts, logged, sum(event.copies for event in errors) - aborts - logged)
 
 
 def _infer(
@@ -208,7 +204,7 @@ def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:
     if error := survived.stalled(job, same[0]):
         summary += say("stalled", who=name(ranks_of([error])), message=brief(error))
         shown = [error, *shown]
-    return compose(summary, same[0].entry, ranks, shown, index)
+    return replace(compose(summary, same[0].entry, ranks, shown, index), partial=True)
 
 
 def _from_omen(job: Job, lead: Event, index: Index) -> Finding | None:
@@ -232,7 +228,7 @@ def _from_wait(job: Job, lead: Event, index: Index) -> Finding:
     if error:
         more = say(key, who=name(ranks_of([error])))
         hang = replace(hang, summary=hang.summary + more, events=[error, *hang.events])
-    return _from_hang(hang, index)
+    return replace(_from_hang(hang, index), partial=True)
 
 
 def _from_hang(hang: hangs.Hang, index: Index) -> Finding:
