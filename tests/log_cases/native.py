@@ -101,3 +101,19 @@ ASSERT = "CUDA error: device-side assert triggered"
 UNWOUND = traceback(f"RuntimeError: {ASSERT}") + f"  what():  {ASSERT}\n"
 case("one error, from Python and C++", UNWOUND + torchrun(1, -6), ASSERT, [1], "device_side_assert")
 case("and from two ranks", UNWOUND * 2 + torchrun(1, -6), ASSERT, [], "device_side_assert")
+
+# ---- NCCL's own log, as from NCCL_DEBUG_FILE, has no exception.
+CUDA_CALL = "gpu0:7:9 [1] transport/nvls.cc:254 NCCL WARN Cuda failure {}\n"
+REFUSED = CUDA_CALL.format("801 'operation not supported'")
+case("NCCL's log ends in a failed call to CUDA", REFUSED, "801", entry="nccl_system_error")
+case("NCCL's call to CUDA fails, and the job trains", REFUSED + steps())
+NO_ROOM = CUDA_CALL.format("2 'out of memory'")
+case("NCCL's call to CUDA says why it fails", NO_ROOM, "memory", entry="cuda_out_of_memory")
+
+POOL = traceback("concurrent.futures.process.BrokenProcessPool: A process was terminated abruptly")
+GLOG = "*** SIGSEGV (@0x8) received by PID 501 (TID 0x7f) from PID 8; stack trace: ***\n"
+case("a crash breaks a pool of processes", GLOG + POOL, "SIGSEGV", entry="exit_code_11")
+case("a pool breaks, and nothing says why", POOL, "BrokenProcessPool")
+SHRINKS = "Process 2 exit with status code 137.\nWARNING:root:blacklist failing host: gpu2\n"
+case("an elastic job loses a host, and goes on", steps() + SHRINKS + steps(5))
+case("an elastic job loses a host, and stops", steps() + SHRINKS, "137", [2], "exit_code_9")

@@ -1,0 +1,159 @@
+"""What the error index advises beside its programs: each mistake is made, diagnosed and mended."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support import write_page
+
+from rankbyrank.diagnose.logs import diagnose_logs
+
+pytestmark = pytest.mark.repeat
+
+PRELUDE = """
+import copy
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook as hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim import SGD, Adafactor
+from torch.utils.data import DataLoader
+net, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(1, 2)
+"""
+SHRINKING = """
+net.forward = lambda x, depth: net[:depth](x)
+model = DDP(net, {}=True)
+for depth in (2, 2, 1, 1):
+    model(x, depth).sum().backward()
+"""
+ACCUMULATING = """
+model = DDP(net, static_graph=True)
+{}
+with model.no_sync():
+    model(x).sum().backward()
+model(x).sum().backward()
+"""
+KEPT = """
+net[0].register_forward_hook(lambda layer, *_: kept.append(layer.weight.detach(){{}}))
+kept, mesh = [], init_device_mesh("cpu", (2,))
+fully_shard(net[0], mesh=mesh), fully_shard(net, mesh=mesh)
+net(x).sum().backward()
+{}
+"""
+HOOK = "def mine(state, bucket{}:\n    return hook(state, bucket)\nDDP(net).register_comm_hook(None, mine)"
+VIEWS = "model = DDP(net, gradient_as_bucket_view=True)\nmodel(x).sum().backward()\n{}"
+NESTED = """
+def loader(workers, **more):
+    return DataLoader([0], num_workers=workers, multiprocessing_context="fork" if workers else None, **more)
+list(loader(1, collate_fn=lambda _: len(list(loader({})))))
+"""
+SHARED = "norm = nn.SyncBatchNorm(2, process_group=dist.new_group([0, 1]))\ndist.barrier()\n{}"
+
+# The entry, words of the advice, the code, and what goes into it: wrong, and then right.
+CASES = [
+    ("static_graph", "Replace", SHRINKING, "static_graph", "find_unused_parameters"),
+    ("static_graph", "outside", ACCUMULATING, "", "model(x).sum().backward()"),
+    (
+        "ddp_setup",
+        "Copy or save",
+        "copy.deepcopy(DDP(net, process_group=dist.new_group([0, 1])){})",
+        "",
+        ".module",
+    ),
+    ("ddp_setup", "state first", "DDP(net).register_comm_hook({})", "hook, None", "None, hook"),
+    ("ddp_setup", "annotations", HOOK, ": 'dist.GradBucket')", ")"),
+    ("ddp_setup", "annotations", HOOK, ") -> torch.Tensor", ")"),
+    (
+        "ddp_setup",
+        "Register one",
+        "model = DDP(net)\nfor _ in range({}): model.register_comm_hook(None, hook)",
+        "2",
+        "1",
+    ),
+    ("ddp_setup", "zero_grad", VIEWS, "net[0].weight.grad.detach_()", "model.zero_grad()"),
+    (
+        "zero_arguments",
+        "once",
+        "weights = {}(net.parameters())\nlist(weights)\nZero(weights, SGD)",
+        "iter",
+        "list",
+    ),
+    ("zero_arguments", "not a tensor", "Zero({}, SGD)", "net[0].weight", "net.parameters()"),
+    ("zero_arguments", "not a tensor", "Zero(net.{}parameters(), SGD)", "named_", ""),
+    (
+        "zero_arguments",
+        "each group",
+        "Zero([dict({}=net.parameters(), lr=0.1)], SGD)",
+        "weights",
+        "params",
+    ),
+    (
+        "zero_arguments",
+        "Leave out",
+        "Zero(net.parameters(), Adafactor, {})",
+        "overlap_with_ddp=True",
+        "",
+    ),
+    (
+        "zero_arguments",
+        "last line",
+        "net[0].half()\nfor part in {}: Zero(part.parameters(), SGD)",
+        "[net]",
+        "net",
+    ),
+    *(
+        ("unsupported_dtype", "last line", "dist.all_reduce(x.to(torch.{}))", narrow, "float32")
+        for narrow in ("int16", "uint16", "uint32", "uint64", "float8_e4m3fn")
+    ),
+    ("unsupported_dtype", "integer", "dist.all_reduce(x{}, dist.ReduceOp.BAND)", "", ".int()"),
+    ("unsupported_dtype", "order", "dist.all_reduce((x * 1j){}, dist.ReduceOp.MAX)", "", ".abs()"),
+    (
+        "cannot_pickle",
+        "state_dict",
+        SHARED,
+        "copy.deepcopy(norm)",
+        "copy.deepcopy(norm.state_dict())",
+    ),
+    ("cannot_pickle", "num_workers=0", NESTED, "1", "0"),
+    ("freed_parameter", "last line", KEPT.format("kept[0].tolist()"), "", ".clone()"),
+    ("freed_parameter", "last line", KEPT.format("x @ kept[0]"), "", ".clone()"),
+    ("exit_code_11", "entry", KEPT.format("kept[0].sum()"), "", ".clone()"),
+    ("rank_not_set", "srun", "os.environ['{}']", "SLURM_PROCID", "RANK"),
+]
+
+
+@pytest.mark.parametrize(
+    ("entry", "advice", "code", "wrong", "right"),
+    CASES,
+    ids=[f"{entry}: {wrong or right}" for entry, _, _, wrong, right in CASES],
+)
+def test_the_advice_mends_the_mistake(entry, advice, code, wrong, right, runner, tmp_path):
+    broken, fixed = (
+        runner.run(write_page(tmp_path, f"{PRELUDE}{code.format(each)}\ndist.barrier()\n"))
+        for each in (wrong, right)
+    )
+    assert broken.fault
+    first = diagnose_logs(broken.logs()).findings[0]
+    assert first.entry == entry and advice in first.advice, first
+    assert not fixed.fault, fixed.fault.message
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() == 1, reason="counts Linux's threads")
+def test_omp_num_threads_keeps_torch_and_numpy_from_starting_threads():
+    code = (
+        "import os, numpy, torch; x = torch.ones(999, 999); x @ x + x; x.numpy() @ x.numpy();"
+        "print(len(os.listdir('/proc/self/task')))"
+    )
+    clean = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
+    few, more = (
+        int(
+            subprocess.check_output(
+                [sys.executable, "-c", code], env=clean | {"OMP_NUM_THREADS": n}
+            )
+        )
+        for n in "12"
+    )
+    assert few < more
