@@ -18,10 +18,15 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import *
+from torch.distributed.tensor.parallel import *
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import SGD, Adafactor
 from torch.utils.data import DataLoader
 net, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(1, 2)
+mesh = init_device_mesh("cpu", (2,))
+sharded = distribute_tensor(torch.ones(2, 2), mesh, [Shard(0)])
 """
 SHRINKING = """
 net.forward = lambda x, depth: net[:depth](x)
@@ -38,19 +43,41 @@ model(x).sum().backward()
 """
 KEPT = """
 net[0].register_forward_hook(lambda layer, *_: kept.append(layer.weight.detach(){{}}))
-kept, mesh = [], init_device_mesh("cpu", (2,))
+kept = []
 fully_shard(net[0], mesh=mesh), fully_shard(net, mesh=mesh)
 net(x).sum().backward()
 {}
 """
-HOOK = "def mine(state, bucket{}:\n    return hook(state, bucket)\nDDP(net).register_comm_hook(None, mine)"
+HOOK = """
+def mine(state, bucket{}:
+    return hook(state, bucket)
+DDP(net).register_comm_hook(None, mine)
+"""
 VIEWS = "model = DDP(net, gradient_as_bucket_view=True)\nmodel(x).sum().backward()\n{}"
 NESTED = """
 def loader(workers, **more):
-    return DataLoader([0], num_workers=workers, multiprocessing_context="fork" if workers else None, **more)
+    context = "fork" if workers else None
+    return DataLoader([0], num_workers=workers, multiprocessing_context=context, **more)
 list(loader(1, collate_fn=lambda _: len(list(loader({})))))
 """
 SHARED = "norm = nn.SyncBatchNorm(2, process_group=dist.new_group([0, 1]))\ndist.barrier()\n{}"
+LOGITS = """
+head = parallelize_module(net[0], mesh, ColwiseParallel({}use_local_output=False))
+with loss_parallel():
+    nn.functional.cross_entropy(head(x), torch.tensor([0]))
+"""
+PAIRED = """
+ops = [dist.P2POp({}, x.clone(), 1 - rank), dist.P2POp(dist.irecv, x, 1 - rank)]
+for work in dist.batch_isend_irecv(ops):
+    work.wait()
+"""
+CHUNKS = """
+schedule = ScheduleGPipe(PipelineStage(net[rank], rank, 2, x.device), 4, nn.MSELoss())
+schedule.step(target=torch.ones({}, 2)) if rank else schedule.step(torch.ones(4, 2))
+"""
+LAYOUTS = (
+    "PrepareModuleOutput(output_layouts=(Shard(0),) * 2, desired_output_layouts=(Shard(1),) * {})"
+)
 
 # The entry, words of the advice, the code, and what goes into it: wrong, and then right.
 CASES = [
@@ -121,6 +148,37 @@ CASES = [
     ("freed_parameter", "last line", KEPT.format("kept[0].tolist()"), "", ".clone()"),
     ("freed_parameter", "last line", KEPT.format("x @ kept[0]"), "", ".clone()"),
     ("exit_code_11", "entry", KEPT.format("kept[0].sum()"), "", ".clone()"),
+    (
+        "mixed_dtensor",
+        "last line",
+        "sharded * {}",
+        "x",
+        "DTensor.from_local(x, mesh, [Replicate()])",
+    ),
+    ("mixed_dtensor", "to_local", "sharded{}.tolist()", "", ".to_local()"),
+    ("mixed_dtensor", "full_tensor", "sharded{}.numpy()", "", ".full_tensor()"),
+    ("module_prefix", "last line", "DDP(net){}.load_state_dict(net.state_dict())", "", ".module"),
+    ("batch_does_not_divide", "last line", CHUNKS, "3", "4"),
+    ("dtensor_placements", "desired", LAYOUTS, "1", "2"),
+    ("dtensor_placements", "Shard", "sharded.redistribute(mesh, {})", "None", "[Replicate()]"),
+    (
+        "dtensor_placements",
+        "summed",
+        "{}mesh, [Partial()])",
+        "sharded.redistribute(",
+        "DTensor.from_local(x, ",
+    ),
+    ("dtensor_placements", "already", "DTensor.from_local(sharded{}, mesh)", "", ".to_local()"),
+    (
+        "dtensor_placements",
+        "the mesh",
+        "distribute_module(net, mesh, input_fn=lambda {}: x)",
+        "x",
+        "_, x, mesh",
+    ),
+    ("dtensor_placements", "by class", LOGITS, "output_layouts=Replicate(), ", ""),
+    ("group_arguments", "not called", PAIRED, "dist.send", "dist.isend"),
+    ("group_arguments", "filled", "dist.scatter_object_list([{}], [1, 2], src=0)", "", "None"),
     ("rank_not_set", "srun", "os.environ['{}']", "SLURM_PROCID", "RANK"),
 ]
 
