@@ -11,6 +11,7 @@ if BROKEN:
 else:
     chosen = [weight for weight in model.parameters() if weight.requires_grad]
 optimizer = ZeroRedundancyOptimizer(chosen, torch.optim.AdamW)
-print("this rank updates", len(optimizer.optim.param_groups[0]["params"]), "tensor")
+mine = optimizer.optim.param_groups[0]["params"]
+print("this rank updates", len(mine), "of", len(chosen), "tensors")
 dist.barrier()
 dist.destroy_process_group()
