@@ -4,22 +4,9 @@ window.rbrLogHangs = (tools, jobs) => {
   "use strict";
 
   const [{ RE, say }, { is, before, ranksOf, isWorld }] = [tools, jobs];
-  const title = (text) => text[0].toUpperCase() + text.slice(1);
+  const { name, title, brief } = window.rbrLogWords(tools);
   const least = (numbers) => numbers.reduce((a, b) => Math.min(a, b));
   const hang = (summary, entry, ranks, events, cause) => ({ summary, entry, ranks, events, cause });
-
-  function name(ranks, nobody = "a process") {
-    if (ranks.length <= 1) return ranks.length ? `rank ${ranks[0]}` : nobody;
-    return ranks.length > 8 ? `${ranks.length} ranks` : `ranks ${ranks.slice(0, -1).join(", ")} and ${ranks.at(-1)}`;
-  }
-
-  function brief(event) {
-    const text = event.message.replace(/\[(?:enforce fail at )?[^\] ]+:\d+\] (?:\. )?/g, "");
-    const sentence = /^.{40,200}?\.(?= )/su.exec(text);
-    if (sentence) return sentence[0];
-    if ([...text].length > 200) return `${[...text].slice(0, 200).join("").replace(/ [^ ]*$/, "")}…`;
-    return /[!?]$/.test(text) ? text : `${text.replace(/[.: ]+$/, "")}.`;
-  }
 
   function groupBy(events, key) {
     const groups = new Map();
@@ -42,11 +29,12 @@ window.rbrLogHangs = (tools, jobs) => {
       [odd, most] = [calls.filter((e) => seq(e) === lowest), calls.filter((e) => seq(e) !== lowest)];
     }
     const [entry, words] = [samePlace ? "collective_mismatch" : "nccl_watchdog", { odd: callOf(odd[0]), call: callOf(most[0]) }];
+    const cause = samePlace && calls.every((event) => event.fields.op === calls[0].fields.op) ? "size_cause" : "odd_cause";
     if (odd.length > most.length || (odd.length === most.length && (samePlace || odd.length > 1))) {
-      return hang(say("split", words), entry, [], [odd[0], most[0]], "odd_cause");
+      return hang(say("split", words), entry, [], [odd[0], most[0]], cause);
     }
     const summary = say("other_call", { who: title(name(ranksOf(odd))), others: name(ranksOf(most)), ...words });
-    return hang(summary, entry, ranksOf(odd), [...odd.slice(0, 3), ...most.slice(0, 2)], "odd_cause");
+    return hang(summary, entry, ranksOf(odd), [...odd.slice(0, 3), ...most.slice(0, 2)], cause);
   }
 
   function groupsOf(calls, statuses) {
@@ -245,9 +233,11 @@ window.rbrLogHangs = (tools, jobs) => {
     }
     const wording = main.length || lead.fields.seq ? "waited" : lead.raised ? "raised" : "reported";
     let summary = say(wording, { who, call, message: brief(lead) });
-    if (absent.length && waiting.length) summary += say("absent", { absent: name(absent) });
+    const group = statuses.find((e) => main.length && e.rank === main[0].rank && !before(e, main[0]))?.fields.group;
+    if (absent.length && group && !isWorld(group)) summary += say("in_group", { group });
+    else if (absent.length && waiting.length) summary += say("absent", { absent: name(absent) });
     return hang(summary, lead.entry, [], shown, ["nccl_watchdog", "gloo_timeout"].includes(lead.entry) ? "wait_cause" : "");
   }
 
-  return { name, title, brief, groupBy, oddOneOut, reportedLate, overheard, compare };
+  return { groupBy, oddOneOut, reportedLate, overheard, compare };
 };

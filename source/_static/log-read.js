@@ -51,6 +51,12 @@ window.rbrLogReader = (tools) => {
 
   function explain({ event, frames, lines }, { role, entry, phrase, call, delayed, own }) {
     const context = lines.slice(1).filter((line) => line.phrase).slice(0, 2);
+    lines.slice(1).forEach((next, i) => {
+      const leads = (!i || lines[i].text.includes("Last error")) && RE.leads_on.test(lines[i].text);
+      if (!leads || next.number !== lines[i].number + 1 || RE.no_detail.test(next.text)) return;
+      event.detail = quote(next.text);
+      context.push(next);
+    });
     if (own >= 0) {
       const { path, line } = frame(frames[own].text);
       event.place = `${path}:${line}`;
@@ -68,6 +74,7 @@ window.rbrLogReader = (tools) => {
     const first = real.find((event) => !RE.routine.test(event.message)) ?? real.at(-1);
     const chosen = known && (first.role !== "lost" || known.role !== "cause") ? known : first;
     if (chosen.message.endsWith("Error:")) [chosen.message, chosen.place] = [first.message, first.place || chosen.place];
+    if (RE.wraps.test(chosen.message)) chosen.detail = chain[chain.indexOf(chosen) + 1]?.message ?? chosen.detail;
     const others = chain.filter((event) => event !== chosen).map((event) => [event.line, event.text]);
     const outer = !chosen.place && chain.find((event) => event.place);
     if (outer) {
@@ -86,6 +93,16 @@ window.rbrLogReader = (tools) => {
     const lastAct = RE.last_act.exec(header);
     const unrelated = RE.not_notice.test(above) || (lastAct && !above.includes(lastAct[1]));
     return unrelated && !RE.fatal.test(above) ? "" : above;
+  }
+
+  function followCrash(stream, number, line) {
+    const [heading, found] = [RE.thread_stack.exec(line), frame(line)];
+    if (heading) stream.current = Boolean(heading[1]);
+    else if (RE.header.test(line)) stream.crash = null;
+    else if (stream.current && found && !RE.library.test(found.path)) {
+      Object.assign(stream.crash, { place: `${found.path}:${found.line}`, context: [[number, quote(line)]] });
+      stream.crash = null;
+    }
   }
 
   function doubtFromFrame(line, above) {
@@ -270,6 +287,7 @@ window.rbrLogReader = (tools) => {
         close(stream);
         stream.linked = false;
       }
+      if (rule.own) [stream.crash, stream.current, until] = [event, false, number + NEAR];
       if (rule.role === "row" && (fields.local || fields.task) && !fields.pid) [stream.hint, stream.hinted] = [fields, number];
       else if (rule.launcher === "table" && number - stream.hinted <= 4) fields = { ...stream.hint, ...fields };
       event.fields = { ...fields, launcher: rule.launcher, own: rule.own ? "yes" : "" };
@@ -284,6 +302,7 @@ window.rbrLogReader = (tools) => {
       const prefix = prefixOf(line);
       const [stream, { kind }, start] = [streamOf(prefix), look, prefix.end];
       if (stream.open && number - stream.seen > 200 && !stream.labels.rank) stream.open = 0;
+      if (stream.crash) followCrash(stream, number, line);
       if (kind === "header" || (kind === "frame" && !stream.open)) begin(stream, number, line, start, kind);
       let glued;
       if (kind === "frame") {

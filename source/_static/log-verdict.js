@@ -9,7 +9,9 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   const [read, jobs] = [window.rbrLogReader(tools), window.rbrLogJob(tools)];
   const [{ RE, entries, say, shapes }, { is, before, earliest, ranksOf }] = [tools, jobs];
   const [blame, departure] = [window.rbrLogBlame(tools, jobs), window.rbrLogDeparture(tools, jobs)];
-  const { name, title, brief, groupBy, oddOneOut, reportedLate, overheard, compare } = window.rbrLogHangs(tools, jobs);
+  const explain = window.rbrLogAdvice(tools);
+  const { name, title, brief } = window.rbrLogWords(tools);
+  const { groupBy, oddOneOut, reportedLate, overheard, compare } = window.rbrLogHangs(tools, jobs);
   const [NONE, UNCAUGHT, LOGGED, HANDLED, MAX_EVIDENCE, MOST_FINDINGS, MOST_PASTES] = [0, 1, 2, 3, 10, 3, 8];
 
   const gist = (event, length) => shapes(event.message).slice(0, length).replaceAll("0", "");
@@ -39,6 +41,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
 
   const akin = (event, lead) => lead.place && jobs.origin(event) === jobs.origin(lead) && event.entry === lead.entry;
 
+  const wraps = (event) => event.raised && event.rank === null && tools.messageRule(event.message)?.role === "summary";
+
   function ifLocal(job, same, ranks) {
     const who = same.map(({ labels, fields }) => ({ ...labels, ...fields }));
     const [local, ...others] = new Set(who.map((each) => each.local));
@@ -55,6 +59,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   function fromCause(job, lead, first) {
     const likely = job.events.filter((event) => event.doubt < HANDLED);
     let same = likely.filter((event) => event.role === lead.role && (topic(event) === topic(lead) || akin(event, lead)));
+    if (!same.every(wraps)) same = same.filter((event) => !wraps(event));
     const exit = same.some((event) => event.labels.rank) && earliest(jobs.failures(likely));
     if (exit) same = same.filter((e) => e.rank !== null || e === lead || !before(exit, e));
     const killed = ["exit_code_9", "exit_code_11"].includes(lead.entry);
@@ -80,10 +85,11 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const most = ranks.length >= job.world || (!victims.length && 2 * ranks.length > job.world);
     const several = unranked > Math.max(1, ranks.length);
     const spoken = same.find((event) => event.raised && event.entry === lead.entry) ?? lead;
-    let wording = lead.fields.signal ? "killed" : spoken.raised ? "raised" : "reported";
+    let wording = lead.fields.signal ? "killed" : lead.fields.other_op ? "mismatched" : spoken.raised && !RE.printed.test(spoken.message) ? "raised" : "reported";
     if (same.some((event) => event.entry === "exit_code_9" && !event.fields.signal)) wording = "exit_code_9";
     const [who, was] = [title(several ? "several processes" : name(ranks)), ranks.length > 1 ? "were" : "was"];
-    let summary = say(wording, { who, was, signal: lead.fields.signal, message: brief(spoken) });
+    const { op, size = "", other_op: theirs, other_size: theirSize = "" } = lead.fields;
+    let summary = say(wording, { ...lead.fields, op: op + size, other_op: theirs + theirSize, who, was, message: brief(spoken) });
     if (lead.delayed) summary += say("unsent");
     summary += whatFollowed(victims);
     const blameless = DATA.blameless.includes(lead.entry) && !(ranks.length && String(ranks) === String(reportedLate(job)));
@@ -105,10 +111,11 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     }
     const reason = blame.reason(job, lead);
     if (reason) summary += say("warned");
-    const [{ entry }, advice] = [reason ?? lead, spoken.place && say("frame", spoken)];
-    const found = finding(summary, entry, ranks, shown.concat(reason ?? []), "", advice);
-    const row = tools.row(entry, [spoken.message, ...spoken.context.map(([, text]) => text)].join("\n"));
-    return row ? { ...found, cause: "", advice: `${row}. ${advice}`.trim() } : found;
+    const node = likely.find((event) => event.entry === "node_failure");
+    if (node) summary += say("node_too");
+    const [{ entry }, placed] = [reason ?? lead, [spoken, ...same].find((event) => event.place) ?? spoken];
+    const [cause, advice] = explain(spoken, entry, placed.place);
+    return { ...finding(summary, entry, ranks, shown.concat(reason ?? [], node ?? [], placed)), cause, advice };
   }
 
   function fromOmen(job, lead) {
@@ -181,6 +188,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (exit && !victims.has(exit.rank)) {
       const of = exit.rank === null ? "" : `, of rank ${exit.rank}`;
       summary += say("unknown_exit", { status: exit.fields.signal ?? exit.fields.status ?? `code ${exit.fields.code}`, of });
+      if (exit.place) summary += say("unknown_place", exit);
     }
     const logged = events.filter((e) => e.doubt === HANDLED && !(exit && before(exit, e))).slice(-1);
     if (logged.length) summary += say("unknown_complaint");
@@ -189,6 +197,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     }
     const firsts = byRole.flatMap((found) => found.slice(0, 1));
     const entry = firsts.find((event) => !["", "job_cancelled"].includes(event.entry))?.entry ?? "";
+    if (entry === "abort_at_exit" && job.records.some((record) => record.finish)) return finding(say("untidy"), entry, [], firsts);
     const found = finding(summary, entry, [], [...logged, ...(last ? [last] : []), ...firsts], "", say("unknown_advice"));
     return entry === "abort_at_exit" ? found : { ...found, cause: "" };
   }

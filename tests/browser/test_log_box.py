@@ -103,6 +103,8 @@ def box_with(browser, folder, entries):
         "log-blame",
         "log-departure",
         "log-hangs",
+        "log-words",
+        "log-advice",
         "log-verdict",
         "log-box",
     ]

@@ -179,6 +179,7 @@ CASES = [
     ("dtensor_placements", "by class", LOGITS, "output_layouts=Replicate(), ", ""),
     ("group_arguments", "not called", PAIRED, "dist.send", "dist.isend"),
     ("group_arguments", "filled", "dist.scatter_object_list([{}], [1, 2], src=0)", "", "None"),
+    ("matmul_dtypes", "Integers", "net(x.long(){})", "", ".float()"),
     ("rank_not_set", "srun", "os.environ['{}']", "SLURM_PROCID", "RANK"),
 ]
 

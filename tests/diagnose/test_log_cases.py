@@ -24,6 +24,7 @@ def test_the_answer(name):
     )
     assert any(case.quotes in evidence.text for evidence in first.evidence), first
     assert case.says in first.summary
+    assert case.explains in f"{first.cause} {first.advice}$"
 
 
 def test_one_node_s_log_leaves_no_rank_since_the_peer_may_be_on_another():
@@ -93,4 +94,4 @@ def test_an_error_that_is_no_failure_is_still_shown(name, says):
 def test_a_related_message_gets_its_own_row_and_not_the_entry_s_summary():
     (finding,) = diagnose(CASES["a message from an entry's table"].files).findings
     assert finding.cause == ""
-    assert finding.advice.startswith('Pass "cuda" or device.type, not "cuda:0". Start at /home/me')
+    assert finding.advice.startswith('Pass "cuda" or device.type, not "cuda:0". The last line')

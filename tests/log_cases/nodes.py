@@ -166,7 +166,7 @@ for ranks, late in (([0, 1, 3], [2]), ([0, 1, 2, 3], []), ([0, 3], [])):
     started = "".join(f"| distributed init (rank {rank}): env://\n" for rank in ranks)
     case(f"ranks {ranks} start, and three join", started + JOINED, "3/4", late, "missing_rank")
 TEED = label("[default3]:", traceback(BUG))
-case("a local rank, and no word of the nodes", TEED, BUG, [3], says="it is a local rank")
+case("a local rank, and no word of the nodes", TEED, BUG, [3], says="only a local rank")
 
 POD = (
     "Containers:\n  pytorch:\n    State:  Terminated\n      Reason:  {}\n    Limits:\n"

@@ -16,6 +16,7 @@ class Case:
     ranks: tuple[int, ...] = ()
     entry: str | None = None
     says: str = ""  # part of its summary
+    explains: str = ""  # part of its cause and its advice, which end in "$"
     findings: int = 1
 
 

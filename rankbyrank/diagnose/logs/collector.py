@@ -44,6 +44,8 @@ class Collector:
         stream, kind, start = self._stream(line, prefix), look.kind, prefix.end
         if stream.open and number - stream.seen > 200 and "rank" not in stream.labels:
             stream.open = 0
+        if stream.crash:
+            tracebacks.follow_crash(stream, number, line)
         if kind == "header" or (kind == "frame" and not stream.open):
             self._begin(stream, number, line, start, kind)
         if kind == "frame":
@@ -235,6 +237,8 @@ class Collector:
         if not stream.linked or stream.open == 0:
             self._close(stream)
             stream.linked = False
+        if rule.own:
+            stream.crash, stream.current, self.until = event, False, number + NEAR
         if rule.role == "row" and {"local", "task"} & fields.keys() and "pid" not in fields:
             stream.hint, stream.hinted = fields, number
         elif rule.launcher == "table" and number - stream.hinted <= 4:

@@ -1,8 +1,6 @@
 """Compares the ranks that timed out: who is behind, who called something else, who said nothing."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankbyrank.diagnose.logs import counts, late
@@ -18,6 +16,7 @@ from rankbyrank.diagnose.logs.job import (
 )
 from rankbyrank.diagnose.logs.ranks import is_world
 from rankbyrank.diagnose.logs.rules import RE, say
+from rankbyrank.diagnose.logs.writing import brief, name, title
 
 
 @dataclass(frozen=True)
@@ -27,18 +26,6 @@ class Hang:
     ranks: list[int]
     events: list[Event]
     cause: str = ""  # a key of the wording; without one the entry's summary serves
-
-
-def name(ranks: Sequence[int], nobody: str = "a process") -> str:
-    if len(ranks) <= 1:
-        return f"rank {ranks[0]}" if ranks else nobody
-    if len(ranks) > 8:
-        return f"{len(ranks)} ranks"
-    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
-
-
-def title(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def compare(job: Job, lead: Event) -> Hang:
@@ -95,7 +82,10 @@ def compare(job: Job, lead: Event) -> Hang:
     summary = say("waited", who=who, call=call)
     if not main and "seq" not in lead.fields:
         summary = say("raised" if lead.raised else "reported", who=who, message=brief(lead))
-    if absent and waiting:
+    timed = [e for e in statuses if main and e.rank == main[0].rank and not e.before(main[0])]
+    if absent and timed and not is_world(group := timed[0].fields["group"]):
+        summary += say("in_group", group=group)
+    elif absent and waiting:
         summary += say("absent", absent=name(absent))
     general = lead.entry in ("nccl_watchdog", "gloo_timeout")
     return Hang(summary, lead.entry, [], shown, "wait_cause" if general else "")
@@ -119,16 +109,6 @@ def overheard(job: Job) -> Hang | None:
     return Hang(summary, told[0].entry, [], told[:2], "wait_cause")
 
 
-def brief(event: Event) -> str:
-    """The message up to the end of the sentence that passes 40 characters, or of a word."""
-    text = re.sub(r"\[(?:enforce fail at )?[^\] ]+:\d+\] (?:\. )?", "", event.message)
-    if found := re.match(r".{40,200}?\.(?= )", text):
-        return found[0]
-    if len(text) > 200:
-        return text[:200].rsplit(" ", 1)[0] + "…"
-    return text if text.endswith(("!", "?")) else text.rstrip(".: ") + "."
-
-
 def odd_one_out(calls: list[Event]) -> Hang | None:
     """Among the ranks of one group, those whose call is not the one that most were in."""
     if any(RE.point_to_point.search(event.fields["op"]) for event in calls):
@@ -147,11 +127,13 @@ def odd_one_out(calls: list[Event]) -> Hang | None:
         most = [event for event in calls if int(event.fields.get("seq", 0)) != lowest]
     entry = "collective_mismatch" if same_place else "nccl_watchdog"
     words = {"odd": _call(odd[0]), "call": _call(most[0])}
+    sizes = same_place and len({event.fields["op"] for event in calls}) == 1
+    cause = "size_cause" if sizes else "odd_cause"
     if len(odd) > len(most) or (len(odd) == len(most) and (same_place or len(odd) > 1)):
-        return Hang(say("split", **words), entry, [], [odd[0], most[0]], "odd_cause")
+        return Hang(say("split", **words), entry, [], [odd[0], most[0]], cause)
     ranks = ranks_of(odd)
     summary = say("other_call", who=title(name(ranks)), others=name(ranks_of(most)), **words)
-    return Hang(summary, entry, ranks, [*odd[:3], *most[:2]], "odd_cause")
+    return Hang(summary, entry, ranks, [*odd[:3], *most[:2]], cause)
 
 
 def _call(event: Event) -> str:

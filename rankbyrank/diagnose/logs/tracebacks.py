@@ -1,5 +1,6 @@
 """One process's traceback and chain of exceptions, gathered from among other processes' lines."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -27,6 +28,8 @@ class Stream:
     quoted: dict[str, str] = field(default_factory=dict)  # whose traceback this is, by that hint
     chain: list["Raised"] = field(default_factory=list)
     linked: bool = False
+    crash: Event | None = None  # whose stacks faulthandler is printing
+    current: bool = False  # and whether this one is of the thread that crashed
 
 
 @dataclass
@@ -75,6 +78,18 @@ def doubt_from_notice(above: str, line: str, start: int) -> Doubt | None:
         return Doubt.UNCAUGHT
     # Python does not indent its own, so this one is quoted, and may be another program's.
     return Doubt.LOGGED if RE.indented.search(line[start:]) and RE.colon.search(above) else None
+
+
+def follow_crash(stream: Stream, number: int, line: str) -> None:
+    """Gives a crash the innermost frame of the reader's code in its thread's stack."""
+    if heading := RE.thread_stack.search(line):
+        stream.current = bool(heading[1])
+    elif RE.header.search(line):
+        stream.crash = None
+    found = frame(line)
+    if stream.crash and stream.current and found and not RE.library.search(found["path"]):
+        stream.crash.place = f"{found['path']}:{found['line']}"
+        stream.crash.context, stream.crash = ((number, quote(line)),), None
 
 
 def announced(above: str, header: str) -> dict[str, str]:
@@ -144,6 +159,11 @@ def explain(raised: Raised, meant: Meaning) -> Event:
     if meant.delayed:
         event.doubt = Doubt.LOGGED
     context = [(n, quote(line)) for n, line, phrase in raised.lines[1:] if phrase][:2]
+    for (number, line, _), (following, detail, _) in itertools.pairwise(raised.lines):
+        leads = (number == event.line or "Last error" in line) and RE.leads_on.search(line)
+        if leads and following == number + 1 and not RE.no_detail.search(detail):
+            event.detail = quote(detail)
+            context.append((following, event.detail))
     if meant.own_frame is not None and meant.own_frame < len(raised.frames):
         number, line, _ = raised.frames[meant.own_frame]
         if found := frame(line):
@@ -165,6 +185,8 @@ def root(chain: list[Event]) -> Event:
     chosen = known[0] if known and (first.role != "lost" or known[0].role != "cause") else first
     if chosen.message.endswith("Error:"):  # a pipeline's stage wraps the error in one with no text
         chosen.message, chosen.place = first.message, first.place or chosen.place
+    if RE.wraps.search(chosen.message) and chosen is not chain[-1]:
+        chosen.detail = chain[chain.index(chosen) + 1].message
     others = [(event.line, event.text) for event in chain if event is not chosen]
     if not chosen.place and (outer := next((e for e in chain if e.place), None)):
         chosen.place, others = outer.place, [outer.context[-1], *others]

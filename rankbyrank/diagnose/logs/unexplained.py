@@ -5,10 +5,9 @@ from dataclasses import replace
 from rankbyrank.diagnose.finding import Finding
 from rankbyrank.diagnose.logs import blame, departure
 from rankbyrank.diagnose.logs.events import Doubt, Event
-from rankbyrank.diagnose.logs.hangs import brief, name, title
 from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of
 from rankbyrank.diagnose.logs.rules import Index, say
-from rankbyrank.diagnose.logs.writing import compose, what_followed
+from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_followed
 
 
 def left_early(job: Job, index: Index) -> Finding | None:
@@ -56,6 +55,7 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
         status = fields.get("signal") or fields.get("status") or f"code {fields['code']}"
         of = "" if exit_.rank is None else f", of rank {exit_.rank}"
         summary += say("unknown_exit", status=status, of=of)
+        summary += say("unknown_place", place=exit_.place) if exit_.place else ""
     logged = [e for e in job.events if e.doubt == Doubt.HANDLED and not (exit_ and exit_.before(e))]
     if logged:
         summary += say("unknown_complaint")
@@ -65,6 +65,8 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
     firsts = [events[0] for events in by_role.values() if events]
     # srun cancels its own step once a task has failed.
     entry = next((e.entry for e in firsts if e.entry not in ("", "job_cancelled")), "")
+    if entry == "abort_at_exit" and any(record.finish for record in job.records):
+        return compose(say("untidy"), entry, [], firsts, index)
     shown = [*logged[-1:], *quoted, *firsts]
     finding = compose(summary, entry, [], shown, index, advice=say("unknown_advice"))
     return replace(finding, cause=finding.cause if entry == "abort_at_exit" else "", partial=True)

@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 from rankbyrank.diagnose.finding import Evidence, Finding
-from rankbyrank.diagnose.logs import blame, causes, departure, hangs, late, survived
+from rankbyrank.diagnose.logs import advice, blame, causes, departure, hangs, late, survived
 from rankbyrank.diagnose.logs.events import Doubt, Event
-from rankbyrank.diagnose.logs.hangs import brief, name, title
 from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of, stopped_some
 from rankbyrank.diagnose.logs.lines import shapes
-from rankbyrank.diagnose.logs.rules import DATA, RE, Index, say
+from rankbyrank.diagnose.logs.rules import DATA, RE, Index, message_rule, say
 from rankbyrank.diagnose.logs.unexplained import departed, left_early
-from rankbyrank.diagnose.logs.writing import compose, distinct, what_followed
+from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title, what_followed
 
 _MOST_FINDINGS = 3
 _KILLS = ("exit_code_9", "exit_code_11")
@@ -90,10 +89,17 @@ def _akin(event: Event, lead: Event) -> bool:
     return bool(lead.place) and (event.origin, event.entry) == (lead.origin, lead.entry)
 
 
+def _wraps(event: Event) -> bool:
+    """It has the name of the error that it passes on, whose own traceback follows."""
+    rule = message_rule(event.message)
+    return event.raised and event.rank is None and bool(rule and rule.role == "summary")
+
+
 def _like(lead: Event, likely: list[Event]) -> list[Event]:
     """The events that tell of the same error or, if it has no rank, of what it led to."""
     topic, killed = _topic(lead), lead.entry in _KILLS
     same = [e for e in likely if e.role == lead.role and (_topic(e) == topic or _akin(e, lead))]
+    same = [event for event in same if not _wraps(event)] or same
     prefixed = any("rank" in event.labels for event in same)
     if prefixed and (exit_ := earliest(failures(likely))):  # the launcher may meet it too
         same = [e for e in same if e.rank is not None or e is lead or not exit_.before(e)]
@@ -159,16 +165,17 @@ def _from_cause(job: Job, lead: Event, index: Index, first: bool = True) -> Find
     if "signal" in lead.fields and (error := survived.stalled(job, lead)) and error not in same:
         summary += say("stalled", who=name(ranks_of([error])), message=brief(error))
         shown.append(error)
-    advice = say("frame", place=spoken.place) if spoken.place else ""
     entry = lead.entry
     if reason := survived.reason(job, lead):
         summary += say("warned")
         entry, shown = reason.entry, [*shown, reason]
-    finding = compose(summary, entry, ranks, shown, index, advice=advice)
-    said = "\n".join([spoken.message, *(text for _, text in spoken.context)])
-    if row := index.row(entry, said):  # the entry's summary is about its main message
-        return replace(finding, cause="", advice=f"{row}. {advice}".strip())
-    return finding
+    if node := next((event for event in likely if event.entry == "node_failure"), None):
+        summary += say("node_too")
+        shown.append(node)
+    placed = next((event for event in (spoken, *same) if event.place), spoken)
+    cause, step = advice.explain(spoken, entry, placed.place, index)
+    finding = compose(summary, entry, ranks, [*shown, placed], index)
+    return replace(finding, cause=cause, advice=step)
 
 
 def _what_happened(lead: Event, spoken: Event, same: list[Event], who: str, count: int) -> str:
@@ -177,7 +184,13 @@ def _what_happened(lead: Event, spoken: Event, same: list[Event], who: str, coun
         return say("exit_code_9", who=who, was=was)
     if "signal" in lead.fields:
         return say("killed", who=who, was=was, signal=lead.fields["signal"])
-    summary = say("raised" if spoken.raised else "reported", who=who, message=brief(spoken))
+    if "other_op" in (fields := lead.fields):
+        calls = {
+            key + "op": fields[key + "op"] + fields.get(key + "size", "") for key in ("", "other_")
+        }
+        return say("mismatched", **fields | calls, who=who)
+    raised = spoken.raised and not RE.printed.search(spoken.message)
+    summary = say("raised" if raised else "reported", who=who, message=brief(spoken))
     return summary + (say("unsent") if lead.delayed else "")
 
 
@@ -232,7 +245,7 @@ def _from_wait(job: Job, lead: Event, index: Index) -> Finding:
 
 
 def _from_hang(hang: hangs.Hang, index: Index) -> Finding:
-    advice = say("look_advice", culprit=name(hang.ranks)) if hang.ranks else ""
-    advice = advice or (say("wait_advice") if hang.cause else "")
+    step = say("look_advice", culprit=name(hang.ranks)) if hang.ranks else ""
+    step = step or (say("wait_advice") if hang.cause else "")
     cause = say(hang.cause) if hang.cause else ""
-    return compose(hang.summary, hang.entry, hang.ranks, hang.events, index, cause, advice)
+    return compose(hang.summary, hang.entry, hang.ranks, hang.events, index, cause, step)

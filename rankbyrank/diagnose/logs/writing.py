@@ -1,13 +1,13 @@
-"""The parts that all findings on logs share: the quotes, the victims and the entry's words."""
+"""The parts that all findings on logs share: names, messages, quotes and the entry's words."""
 
+import re
 from collections.abc import Sequence
 
 from rankbyrank.diagnose.finding import MAX_EVIDENCE, Evidence, Finding
 from rankbyrank.diagnose.logs.events import Event
-from rankbyrank.diagnose.logs.hangs import name
 from rankbyrank.diagnose.logs.job import ranks_of
 from rankbyrank.diagnose.logs.lines import shapes
-from rankbyrank.diagnose.logs.rules import Index, say
+from rankbyrank.diagnose.logs.rules import RE, Index, say
 
 
 def compose(
@@ -46,3 +46,32 @@ def distinct(events: Sequence[Event]) -> list[Event]:
 def what_followed(victims: list[Event]) -> str:
     by_role = {role: ranks_of(e for e in victims if e.role == role) for role in ("wait", "lost")}
     return "".join(say(f"victims_{role}", others=name(r)) for role, r in by_role.items() if r)
+
+
+def name(ranks: Sequence[int], nobody: str = "a process") -> str:
+    if len(ranks) <= 1:
+        return f"rank {ranks[0]}" if ranks else nobody
+    if len(ranks) > 8:
+        return f"{len(ranks)} ranks"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
+
+
+def title(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def brief(event: Event) -> str:
+    more = say("detail", message=_shorten(event.detail)) if event.detail else ""
+    return _shorten(event.message) + more
+
+
+def _shorten(message: str) -> str:
+    """Up to the end of the sentence that passes 40 characters, or of a word."""
+    text = RE.clutter.sub("", message)
+    if len(text) > 200:  # what follows a long path often matters more than its middle
+        text = RE.long_word.sub(r"\1…\2", text)
+    if found := re.match(r".{40,200}?\.(?= )", text):
+        return found[0]
+    if len(text) > 200:
+        return text[:200].rsplit(" ", 1)[0] + "…"
+    return text if text.endswith(("!", "?")) else text.rstrip(".: ") + "."

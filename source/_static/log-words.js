@@ -1,0 +1,26 @@
+// How a finding names ranks and shortens a message: the twin of that part of writing.py in
+// rankbyrank/diagnose/logs/.
+window.rbrLogWords = (tools) => {
+  "use strict";
+
+  const { RE, say } = tools;
+  const title = (text) => text[0].toUpperCase() + text.slice(1);
+
+  function name(ranks, nobody = "a process") {
+    if (ranks.length <= 1) return ranks.length ? `rank ${ranks[0]}` : nobody;
+    return ranks.length > 8 ? `${ranks.length} ranks` : `ranks ${ranks.slice(0, -1).join(", ")} and ${ranks.at(-1)}`;
+  }
+
+  const brief = ({ message, detail }) => shorten(message) + (detail ? say("detail", { message: shorten(detail) }) : "");
+
+  function shorten(message) {
+    let text = message.replace(RE.clutter, "");
+    if ([...text].length > 200) text = text.replace(RE.long_word, "$1…$2");
+    const sentence = /^.{40,200}?\.(?= )/su.exec(text);
+    if (sentence) return sentence[0];
+    if ([...text].length > 200) return `${[...text].slice(0, 200).join("").replace(/ [^ ]*$/, "")}…`;
+    return /[!?]$/.test(text) ? text : `${text.replace(/[.: ]+$/, "")}.`;
+  }
+
+  return { name, title, brief };
+};
