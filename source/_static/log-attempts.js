@@ -51,11 +51,15 @@ window.rbrLogAttempts = (is, source, time, origin) => {
     return failed || sameSteps || (paused && !launch.progress) ? { line: launch.line, chained: !(paused || sameSteps) } : null;
   }
 
-  function lastStart(record, events, everything) {
-    const line = Math.max(resumed(record, events), restarted(record, events), requeued(record, events));
+  function lastStart(record, events, everything, again) {
+    const last = events.findLast((event) => event.doubt < HANDLED);
+    const reported = again && last?.fields.launcher === "torchrun" ? last.line : 0;
+    const line = Math.max(resumed(record, events), restarted(record, events), requeued(record, events), reported);
     const launch = relaunched(record, events, everything);
     return launch?.line >= line ? launch : { line, chained: false };
   }
+
+  const picksUp = ({ restart: [line, before], resumed, progress }) => line && line <= resumed && progress - before >= 2;
 
   function unsurvived(record, events) {
     const lastRaised = new Map(events.filter((e) => e.raised && e.doubt <= UNCAUGHT).map((e) => [e.rank, e]));
@@ -92,5 +96,5 @@ window.rbrLogAttempts = (is, source, time, origin) => {
     return fits || likely.some((e) => is("lost", "symptom")(e) || (e.role === "wait" && isUncaught(e))) ? errors : [];
   }
 
-  return { lastStart, unsurvived, overtaken };
+  return { lastStart, picksUp, unsurvived, overtaken };
 };

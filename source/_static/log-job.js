@@ -65,11 +65,12 @@ window.rbrLogJob = (tools) => {
     readSignals(everything);
     const attempt = (record) => +(RE.file_local.exec(record.name)?.[1] ?? NaN);
     const last = most(records.filter((record) => record.progress >= 2 && attempt(record)).map(attempt));
+    const again = records.some((record) => attempt(record) < last) || logs.some(([record, all]) => !all.length && attempts.picksUp(record));
     let [events, earlier, passed, caught, chained] = [[], [], [], [], false];
     for (const [record, all] of logs) {
       const own = all.filter((event) => !is("row", "closed", "agent", "node", "warning")(event));
       if (tidiedUp(record, own)) continue;
-      const [start, kept] = [attempts.lastStart(record, own, all), new Set(attempts.unsurvived(record, own))];
+      const [start, kept] = [attempts.lastStart(record, own, all, again), new Set(attempts.unsurvived(record, own))];
       chained ||= start.chained;
       for (const event of own) {
         const old = event.line <= start.line || attempt(record) < last;

@@ -69,7 +69,9 @@ window.rbrLogReader = (tools) => {
   function root(chain) {
     if (chain.length === 1) return chain[0];
     const told = chain.filter((event) => event.role !== "summary");
-    const real = told.length ? told : chain;
+    let real = told.length ? told : chain;
+    const bugs = real.filter((event) => event.role === "cause" && event.place && !RE.flow.test(event.message));
+    if (bugs.length && real.at(-1).call && ["wait", "lost"].includes(real.at(-1).role)) real = bugs;
     const known = real.find((event) => event.entry && event.role !== "lost");
     const first = real.find((event) => !RE.routine.test(event.message)) ?? real.at(-1);
     const chosen = known && (first.role !== "lost" || known.role !== "cause") ? known : first;
@@ -106,7 +108,8 @@ window.rbrLogReader = (tools) => {
   }
 
   function doubtFromFrame(line, above) {
-    const name = frame(line).function ?? "";
+    const { path, function: name = "" } = frame(line);
+    if (path === "<string>") return null;
     if (RE.cleanup.test(name)) return HARMLESS;
     return RE.outermost.test(name) ? UNCAUGHT : RE.handled.test(above) ? HANDLED : LOGGED;
   }
@@ -211,6 +214,7 @@ window.rbrLogReader = (tools) => {
       if (outer && RE.wraps.test(outer.message)) doubt = outer.doubt;
       else if (!stream.linked) close(stream);
       if (!stream.open && look.handled && RE.handled.test(`${line.slice(0, start)} ${line.slice(-30)}`)) doubt = HANDLED;
+      if (!stream.open && ((outer?.doubt === HARMLESS && outer.line === number - 1) || RE.ignored.test(above))) doubt = HARMLESS;
       const event = make("cause", stream.labels, number, quote(line, look.phrase?.words[0]), doubt);
       Object.assign(event, { message: strip(line.slice(start, start + 1000)), raised: true });
       const doubled = RE.doubled.exec(event.message);
@@ -362,6 +366,7 @@ window.rbrLogReader = (tools) => {
       for (const [phrase, from, to] of tools.brokenPhrases(text)) {
         const near = events.findLast((e) => (e.raised || (e.phrase && from <= e.line)) && from - NEAR <= e.line && e.line <= to);
         const [role, entry] = part(null, phrase);
+        if (role !== "cause" && events.some((e) => e.context.some(([n]) => n === to))) continue;
         if (role === "harmless") {
           if (!record.warnings.has(entry)) record.warnings.set(entry, [from, quote(rows[from - 1])]);
         } else if (near && role !== "summary") {

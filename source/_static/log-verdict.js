@@ -41,7 +41,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
 
   const akin = (event, lead) => lead.place && jobs.origin(event) === jobs.origin(lead) && event.entry === lead.entry;
 
-  const wraps = (event) => event.raised && event.rank === null && tools.messageRule(event.message)?.role === "summary";
+  const wraps = (event) => event.raised && tools.messageRule(event.message)?.role === "summary";
 
   function ifLocal(job, same, ranks) {
     const who = same.map(({ labels, fields }) => ({ ...labels, ...fields }));
@@ -59,7 +59,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   function fromCause(job, lead, first) {
     const likely = job.events.filter((event) => event.doubt < HANDLED);
     let same = likely.filter((event) => event.role === lead.role && (topic(event) === topic(lead) || akin(event, lead)));
-    if (!same.every(wraps)) same = same.filter((event) => !wraps(event));
+    const unwrapped = same.filter((event) => event.rank !== null || !wraps(event));
+    if (unwrapped.length) same = unwrapped;
     const exit = same.some((event) => event.labels.rank) && earliest(jobs.failures(likely));
     if (exit) same = same.filter((e) => e.rank !== null || e === lead || !before(exit, e));
     const killed = ["exit_code_9", "exit_code_11"].includes(lead.entry);
@@ -113,7 +114,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (reason) summary += say("warned");
     const node = likely.find((event) => event.entry === "node_failure");
     if (node) summary += say("node_too");
-    const [{ entry }, placed] = [reason ?? lead, [spoken, ...same].find((event) => event.place) ?? spoken];
+    const wrappers = likely.filter((e) => e.role === "summary" && mine.has(e.rank) && wraps(e));
+    const [{ entry }, placed] = [reason ?? lead, [spoken, ...same, ...wrappers].find((event) => event.place) ?? spoken];
     const [cause, advice] = explain(spoken, entry, placed.place);
     return { ...finding(summary, entry, ranks, shown.concat(reason ?? [], node ?? [], placed)), cause, advice };
   }

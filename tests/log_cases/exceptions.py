@@ -5,8 +5,10 @@ from log_cases.parts import (
     BECAUSE,
     BUG,
     CLOSED,
+    GLOO,
     HANDLING,
     OOM,
+    TORCH,
     UNKNOWN,
     WORLD,
     case,
@@ -270,3 +272,26 @@ case(
     BUG,
     [1],
 )
+
+# ---- A rank's `finally` calls a collective, which then fails too.
+C10D = f"{TORCH}/distributed/distributed_c10d.py"
+
+
+def tidies_up(error, ending):
+    return label(
+        "[rank2]: ", traceback(error, top="main") + HANDLING + traceback(ending, inner=C10D)
+    ).replace("in _call", "in barrier")
+
+
+for error in (BUG, "KeyError: 'label'"):
+    for name, ending in ("times out", GLOO), ("loses its peers", CLOSED):
+        log = traceback(GLOO, 0) + traceback(GLOO, 1) + tidies_up(error, ending)
+        case(f"{error}, and a barrier that {name}", log, error, [2], says=error)
+LOG = tidies_up("StopIteration", GLOO)
+case("an epoch's end, and a barrier", LOG, GLOO, [], "slow_rank_0", says="Timed out")
+
+IGNORED = "Exception ignored in atexit callback: <built-in function rmdir>\n"
+GONE = "FileNotFoundError: [Errno 2] No such file or directory: 'scratch'\n"
+case("an ignored error has no traceback", steps() + 2 * (IGNORED + GONE))
+case("two ranks' ignored errors interleave", steps() + 2 * IGNORED + 2 * GONE)
+case("an ignored error, and then a real one", IGNORED + GONE + traceback(BUG), BUG)

@@ -118,3 +118,11 @@ case(
     "exit_code_11",
     explains="confirm it.$",
 )
+
+WORKER = traceback(BUG, top="_worker_loop").replace("/home/me", TORCH)
+RELAYED = traceback(
+    "IndexError: Caught IndexError in DataLoader worker process 0.\nOriginal " + WORKER, 1
+)
+case(
+    "only the wrapper has a frame of the reader's", RELAYED, BUG, [1], explains="/home/me/fit.py:41"
+)

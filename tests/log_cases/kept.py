@@ -132,3 +132,25 @@ DEEPSPEED = (
 )
 LOG = DEEPSPEED.format(SOON, traceback(BUG, 1)) + DEEPSPEED.format(LATER, traceback(OOM, 2))
 case("DeepSpeed, run again by hand", LOG, **SECOND)
+
+# ---- torchrun restarts the job, and only another file shows it.
+REPORT = launch("10:00:00") + traceback(CLOSED, 0) + torchrun(1, -9, table=False)
+GAVE_UP = launch("10:00:00") + traceback(CLOSED, 0) + torchrun(1, -9)
+RESUMES = "Resuming from step 4\n"
+KILLED = {"quotes": "-9", "ranks": [1], "entry": "exit_code_9"}
+case("a restart, with the steps apart", {"err": REPORT, "out": steps() + RESUMES + steps(5)})
+case("but torchrun gave up", {"err": GAVE_UP, "out": steps() + RESUMES + steps(5)}, **KILLED)
+case("but no step follows", {"err": REPORT, "out": steps() + RESUMES}, **KILLED)
+STARTS = "shards: 3it [00:01, 2.5it/s]\n" + RESUMES + steps(5)
+case("but it resumed only at its start", {"err": REPORT, "out": STARTS}, **KILLED)
+ATTEMPTS = {f"l/a/attempt_{n}/0/stdout.log": steps() for n in (0, 1)}
+case("a restart, with --log-dir", ATTEMPTS | {"out": REPORT})
+case("a restart, with --log-dir, that fails too", ATTEMPTS | {"out": GAVE_UP}, **KILLED)
+
+SNIPPET = 'Traceback (most recent call last):\n  File "<string>", line 1, in <module>\n{}' + BUG
+case("a snippet fails in a subprocess", APART | {"job.err": launch(SOON) + SNIPPET.format("")})
+SPAWNED = SNIPPET.format(
+    '  File "/lib/python3.12/multiprocessing/spawn.py", line 9, in spawn_main\n'
+)
+case("a spawned process fails", APART | {"job.err": launch(SOON) + SPAWNED}, BUG)
+case("a snippet is all that ran", SNIPPET.format(""), BUG)

@@ -13,10 +13,22 @@ class Start(NamedTuple):
     chained: bool = False  # a script went on to its next program, which may need the first's result
 
 
-def last_start(record: Record, events: list[Event], everything: list[Event]) -> Start:
-    """``events`` are those that may be failures. ``everything`` has the launchers' facts too."""
-    lines = _resumed(record, events), _restarted(record, events), _requeued(record, events)
+def last_start(record: Record, events: list[Event], everything: list[Event], again: bool) -> Start:
+    """``events`` are those that may be failures. ``everything`` has the launchers' facts too.
+
+    ``again`` is whether another file shows that the job started anew.
+    """
+    lines = [_resumed(record, events), _restarted(record, events), _requeued(record, events)]
+    likely = [event for event in events if event.doubt < Doubt.HANDLED]
+    # When torchrun gives up, a table follows its report of a failure.
+    lines += [e.line for e in likely[-1:] if again and e.fields.get("launcher") == "torchrun"]
     return max(Start(max(lines)), _relaunched(record, events, everything))
+
+
+def picks_up(record: Record) -> bool:
+    """Steps, a word of resuming, and more steps like them."""
+    line, progress = record.restart
+    return 0 < line <= record.resumed and record.progress - progress >= 2
 
 
 def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:

@@ -137,6 +137,9 @@ class Collector:
             self._close(stream)
         if not stream.open and look.handled and RE.handled.search(f"{line[:start]} {line[-30:]}"):
             doubt = Doubt.HANDLED
+        again = outer and outer.doubt == Doubt.HARMLESS and outer.line == number - 1
+        if not stream.open and (again or RE.ignored.search(self.above)):
+            doubt = Doubt.HARMLESS  # a built-in function has no traceback
         text = quote(line, look.phrase.words[0] if look.phrase else "")
         event = self._event("cause", stream, number, text, doubt)
         event.message, event.raised = line[start : start + 1000].strip(" \t"), True

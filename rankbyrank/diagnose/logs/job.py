@@ -37,12 +37,13 @@ def assemble(records: Sequence[Record]) -> Job:
     size = ranks.assign(records, everything)
     _read_signals(everything)
     old_files = _old_files(records)
+    again = bool(old_files) or any(attempts.picks_up(r) for r, events in logs if not events)
     now, earlier, passed, chained = list[Event](), list[Event](), list[Event](), False
     for record, facts in logs:
         events = [event for event in facts if event.role not in _FACTS]
         if _tidied_up(record, events):
             continue
-        start = attempts.last_start(record, events, facts)
+        start = attempts.last_start(record, events, facts, again)
         chained |= start.chained
         kept = {id(event) for event in attempts.unsurvived(record, events)}
         for event in events:

@@ -179,8 +179,8 @@ class _Reader:
                 self._read(number, row, shapes(row))
             return
         starts = look.mark == "restart" or bool(look.rule and look.rule.role in LAUNCHES)
-        again = starts and collector.failed  # only then does it matter what the next steps are like
         if look.kind or starts:
+            again = starts and collector.failed  # the steps that follow may show a recovery
             partial = again or "rank" in line.lower() or "in _feed" in line
             self._wanted = max(self._wanted, _MOST_RUN if partial else _SHORT_RUN)
         if number <= collector.until or look.kind:
@@ -195,7 +195,7 @@ class _Reader:
             record.finish = number
         elif look.mark:
             record.restart = number, record.progress
-        if again and self._progress:
+        if starts and self._progress:
             self._awaited = _Awaited(number, _style(self._progress), record.progress + _MOST_RUN)
         collector.above = line
 

@@ -61,8 +61,10 @@ def notice(above: str, header: str) -> str:
     return "" if unrelated and not RE.fatal.search(above) else above
 
 
-def doubt_from_frame(line: str, above: str) -> Doubt:
+def doubt_from_frame(line: str, above: str) -> Doubt | None:
     found = frame(line)
+    if found and found["path"] == "<string>":  # a spawned rank, or any snippet: the next one tells
+        return None
     function = (found and found["function"]) or ""
     if RE.cleanup.search(function):
         return Doubt.HARMLESS
@@ -173,11 +175,18 @@ def explain(raised: Raised, meant: Meaning) -> Event:
     return event
 
 
+def _is_bug(event: Event) -> bool:
+    return event.role == "cause" and bool(event.place) and not RE.flow.search(event.message)
+
+
 def root(chain: list[Event]) -> Event:
     """The exception that stands for a chain, quoting the others."""
     if len(chain) == 1:
         return chain[0]
     real = [event for event in chain if event.role != "summary"] or chain
+    tidying = real[-1].call and real[-1].role in ("wait", "lost")  # as barrier() does in `finally`
+    if tidying and (bugs := [event for event in real if _is_bug(event)]):
+        real = bugs
     known = [event for event in real if event.entry and event.role != "lost"]
     telling = [event for event in real if not RE.routine.search(event.message)]
     first = (telling or real[-1:])[0]

@@ -90,16 +90,16 @@ def _akin(event: Event, lead: Event) -> bool:
 
 
 def _wraps(event: Event) -> bool:
-    """It has the name of the error that it passes on, whose own traceback follows."""
+    """It only passes on an error whose own traceback follows, though it may have its name."""
     rule = message_rule(event.message)
-    return event.raised and event.rank is None and bool(rule and rule.role == "summary")
+    return event.raised and bool(rule and rule.role == "summary")
 
 
 def _like(lead: Event, likely: list[Event]) -> list[Event]:
     """The events that tell of the same error or, if it has no rank, of what it led to."""
     topic, killed = _topic(lead), lead.entry in _KILLS
     same = [e for e in likely if e.role == lead.role and (_topic(e) == topic or _akin(e, lead))]
-    same = [event for event in same if not _wraps(event)] or same
+    same = [event for event in same if event.rank is not None or not _wraps(event)] or same
     prefixed = any("rank" in event.labels for event in same)
     if prefixed and (exit_ := earliest(failures(likely))):  # the launcher may meet it too
         same = [e for e in same if e.rank is not None or e is lead or not exit_.before(e)]
@@ -172,7 +172,8 @@ def _from_cause(job: Job, lead: Event, index: Index, first: bool = True) -> Find
     if node := next((event for event in likely if event.entry == "node_failure"), None):
         summary += say("node_too")
         shown.append(node)
-    placed = next((event for event in (spoken, *same) if event.place), spoken)
+    wrappers = (e for e in likely if e.role == "summary" and e.rank in mine and _wraps(e))
+    placed = next((event for event in (spoken, *same, *wrappers) if event.place), spoken)
     cause, step = advice.explain(spoken, entry, placed.place, index)
     finding = compose(summary, entry, ranks, [*shown, placed], index)
     return replace(finding, cause=cause, advice=step)

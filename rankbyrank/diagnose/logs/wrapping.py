@@ -73,6 +73,8 @@ def mend(record: Record, text: str, index: Index) -> None:
         near = [e for e in events if e.raised or (e.phrase and first <= e.line)]
         near = [e for e in near if first - NEAR <= e.line <= last]
         role, entry = part(None, phrase, index)
+        if role != "cause" and any(n == last for e in events for n, _ in e.context):
+            continue  # a link in a chain that has been weighed whole
         if role == "harmless":
             record.warnings.setdefault(entry, (first, quote(rows[first - 1])))
         elif near and role != "summary":
