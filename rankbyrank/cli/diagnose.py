@@ -15,6 +15,7 @@ from rankbyrank.exceptions import InputError
 
 _LISTS = ("logs", "dumps", "skipped", "earlier")
 _HEALTHY = "No failure seen. A silent hang, or a wrong result, may leave no sign in a log."
+_BLANK = "The input is empty, so it cannot tell how the job went."
 _HEALTHY_DUMPS = "No failure seen. A hang in gloo's send or recv may leave no sign in dumps."
 
 
@@ -25,6 +26,7 @@ def command(args: argparse.Namespace) -> int:
     warnings = () if findings else from_logs.warnings
     quoted = [Path(each.file) for finding in findings[:1] for each in finding.evidence[:1]]
     note = runs.stale(quoted[0], [*inputs.logs, *inputs.dumps]) if quoted else ""
+    note = _BLANK if inputs.blank else note
     if args.json:
         answer = {
             "outcome": "failed" if findings else "no-failure",
@@ -70,7 +72,7 @@ def _what_was_read(inputs: files.Inputs) -> str:
     note = f"Looked at {' and '.join(read)}."
     if inputs.skipped:
         names = _some([path.name for path in inputs.skipped], 3)
-        note += f" Passed over what is neither a log nor a dump: {names}."
+        note += f" Passed over {names}. If one has a log or a dump, name it."
     if inputs.earlier:
         names = _some(list(map(str, inputs.earlier)), 1)
         note += f" Passed over the files of earlier runs: {names}. Name them to have them read."

@@ -80,11 +80,17 @@ def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def _path(text: str) -> Path:
+    if not text:  # as from a variable that is not set. Path would take it for this folder
+        raise argparse.ArgumentTypeError("it is empty")
+    return Path(text)
+
+
 def _diagnose(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths",
         nargs="+",
-        type=Path,
+        type=_path,
         metavar="PATH",
         help="a log (plain or gzip), - for standard input, or a folder of logs or dumps",
     )

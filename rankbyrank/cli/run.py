@@ -7,12 +7,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from rankbyrank.cli import scripts
+from rankbyrank.cli import failure, scripts
 from rankbyrank.cli.terminal import Printer
 from rankbyrank.diagnose import report
-from rankbyrank.diagnose.finding import Finding
-from rankbyrank.diagnose.logs import diagnose_logs
-from rankbyrank.diagnose.logs.rules import say
 from rankbyrank.exceptions import InputError
 from rankbyrank.page import catalog
 from rankbyrank.page.cells import Page
@@ -61,30 +58,9 @@ def _explain(page: Page, result: Result, args: argparse.Namespace) -> str:
     assert result.fault
     parts = [result.fault.message.rstrip()]
     parts += [f"Also, {other.headline}" for other in result.fault.others]
-    finding = next(iter(diagnose_logs(result.logs()).findings), None)
-    unexplained = not finding or (finding.partial and not finding.ranks)
-    if unexplained and page.ranks > 1 and not page.is_driver:
-        finding = _watched(result.fault) or finding
-    if finding:
+    if finding := failure.diagnose(result, page.ranks > 1 and not page.is_driver):
         parts += ["", "Diagnosis", "---------", report.render(finding), ""]
     return "\n".join([*parts, *_hints(page, result.fault, args)])
-
-
-def _watched(fault: Fault) -> Finding | None:
-    """A hang or a clean exit prints no error, but the runner saw it."""
-    if fault.kind == "hung":
-        return Finding(
-            "The job was still running at its deadline.",
-            cause="It is slow, a rank is stuck, or the ranks do not make the same collectives.",
-            advice="If most ranks above are in a collective, look at those that are elsewhere.",
-            page="tutorials/debugging/flight_recorder",
-        )
-    if fault.kind == "exited" and fault.rank is not None and not fault.exit_code:
-        summary = f"Rank {fault.rank} exited with status 0 before the others were done."
-        return Finding(
-            summary, "uneven_batches", (fault.rank,), (), say("left_cause"), say("left_advice")
-        )
-    return None
 
 
 def _hints(page: Page, fault: Fault, args: argparse.Namespace) -> list[str]:

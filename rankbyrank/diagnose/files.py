@@ -35,6 +35,11 @@ class Inputs:
     earlier: list[Path] = field(default_factory=list)  # of runs before the last in a folder
     _size: int = 0
 
+    @property
+    def blank(self) -> bool:
+        """Once the logs have been read."""
+        return not (self._size or self.dumps)
+
     def texts(self) -> Iterator[tuple[str, Iterator[str]]]:
         return ((str(path), self._chunks(path)) for path in self.logs)
 
@@ -60,7 +65,7 @@ def gather(paths: Sequence[Path]) -> Inputs:
     """A file that was named must be a log or a dump. In a folder, other files are passed over."""
     inputs, seen = Inputs(), set()
     for given in paths:
-        found = _files(given) if given != STDIN and given.is_dir() else [given]
+        found = _files(given, inputs.skipped) if given != STDIN and given.is_dir() else [given]
         old = runs.earlier(found) if len(found) > 1 else set()
         inputs.earlier += sorted(old)
         for path in found:
@@ -70,6 +75,8 @@ def gather(paths: Sequence[Path]) -> Inputs:
     inputs.earlier = [path for path in inputs.earlier if path.absolute() not in seen]
     if not inputs.logs and not inputs.dumps:
         raise InputError(f"There is no log or dump in {', '.join(map(str, paths))}.")
+    if len(inputs.dumps) == 1 and (dump := inputs.dumps[0]) in paths and _has_siblings(dump):
+        raise InputError(f"{dump} is one rank's dump. To compare the ranks, pass its folder.")
     sizes = [path.stat().st_size for path in inputs.logs if path.is_file()]
     if len(sizes) == len(inputs.logs) > 1 and not any(sizes) and not inputs.dumps:
         raise InputError(f"All {len(sizes)} files are empty, so they cannot tell how the job went.")
@@ -77,11 +84,20 @@ def gather(paths: Sequence[Path]) -> Inputs:
     return inputs
 
 
-def _files(folder: Path) -> list[Path]:
+def _has_siblings(dump: Path) -> bool:
+    return any(path != dump and path.is_file() and is_dump(path) for path in dump.parent.iterdir())
+
+
+def _files(folder: Path, skipped: list[Path]) -> list[Path]:
+    """A link to another folder is not followed, since it often leads to a dataset."""
     found = []
     for path in folder.rglob("*"):
-        if not any(part[0] == "." for part in path.relative_to(folder).parts) and path.is_file():
+        if any(part[0] == "." for part in path.relative_to(folder).parts):
+            continue
+        if path.is_file():
             found.append(path)
+        elif path.is_dir() and not path.resolve().is_relative_to(folder.resolve()):
+            skipped.append(path)
         if len(found) > MOST_FILES:
             raise InputError(f"{folder} has over {MOST_FILES:,} files. Name the job's logs.")
     return sorted(found)

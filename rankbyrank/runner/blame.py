@@ -1,6 +1,8 @@
 """Finds the rank at fault among the ranks of a failed run, and says what it did."""
 
+import re
 import signal
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +10,8 @@ from rankbyrank.runner.job import Ending, Report
 from rankbyrank.runner.output import shorten
 from rankbyrank.runner.result import Fault, label
 from rankbyrank.runner.watch import Watch
+
+_COLLECTIVE = re.compile(r"all_|barrier|broadcast|reduce|gather|scatter|monitored_barrier")
 
 
 def is_follow_on(ending: Ending | None) -> bool:
@@ -80,6 +84,7 @@ def blame(watches: Sequence[Watch], vanished: Sequence[Watch], report: Report) -
 
 def hung(watches: Sequence[Watch], seconds: float) -> Fault:
     places: dict[str, list[int]] = {}
+    calls: dict[int, str] = {}
     for watch in watches:
         if watch.ending:
             place = watch.ending.summary.strip() if watch.failed else "had reached the end"
@@ -88,11 +93,19 @@ def hung(watches: Sequence[Watch], seconds: float) -> Fault:
         else:
             line, call = watch.position()
             place = _at(watch, line) + (f", in {call}" if call else "") + _quote(watch, line)
+            calls |= {watch.rank: place} if _COLLECTIVE.match(call) else {}
         places.setdefault(place, []).append(watch.rank)
     driver = watches[0].job.driver
     rows = [f"  {'the driver' if driver else label(rs)}: {place}" for place, rs in places.items()]
     head = f"Timed out after {seconds:g} s. Where each rank was:"
-    return Fault("hung", shorten("\n".join([head, *rows])))
+    return Fault("hung", shorten("\n".join([head, *rows])), apart=_apart(calls, len(watches)))
+
+
+def _apart(calls: dict[int, str], count: int) -> tuple[int, ...]:
+    """The ranks outside a collective that holds most ranks, or half if no others are in one."""
+    ((place, held),) = Counter(calls.values()).most_common(1) or [("", 0)]
+    clear = 2 * held > count or (2 * held == count and held == len(calls))
+    return tuple(rank for rank in range(count) if clear and calls.get(rank) != place)
 
 
 def _who(watch: Watch) -> str:

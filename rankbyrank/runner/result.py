@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 UNKNOWN_BACKEND = "an unknown backend"
+EXIT_LINE = "(pid: 0)"  # in the line that stands in for torchrun's report, which no rank printed
 SHARED_GPU_NOTE = (
     "all ranks shared one card, which shows nothing about NVLink, speed or picking the wrong GPU."
 )
@@ -45,6 +46,7 @@ class Fault:
     detail: str = ""  # the traceback, or a dead rank's last output
     summary: str = ""  # the exception without its traceback
     exit_code: int | None = None  # of a rank that exited or, if negative, was killed
+    apart: tuple[int, ...] = ()  # at a deadline, the few that were not in the others' collective
     others: tuple["Fault", ...] = ()  # what other ranks raised, unless for the loss of a peer
 
     @property
@@ -64,10 +66,11 @@ class Result:
         """All that one rank printed."""
         return "".join(cell.texts[rank] for cell in self.cells)
 
-    def logs(self) -> list[tuple[str, list[str]]]:
+    def logs(self, printed: bool = True) -> list[tuple[str, list[str]]]:
         """For a diagnosis: each rank's output as torchrun would log it, the rank at fault first.
 
-        They stay apart, or another rank's steps would seem to come after the error.
+        They stay apart, or another rank's steps would seem to come after the error. Without
+        ``printed``, only the tracebacks that ended ranks are kept.
         """
         fault, count = self.fault, len(self.cells[0].texts) if self.cells else 0
         culprit = fault.rank if fault else None
@@ -76,10 +79,13 @@ class Result:
         logs: list[tuple[str, list[str]]] = []
         for rank in sorted(range(max(count, 1)), key=lambda rank: rank != culprit):
             prefix = f"[rank{rank}]: " if count > 1 else ""
-            said = self.text(rank).splitlines() + tracebacks.get(rank, "").splitlines()
+            said = [s * (printed or s.startswith(prefix)) for s in self.text(rank).splitlines()]
+            said += tracebacks.get(rank, "").splitlines()
             lines = [prefix + line.removeprefix(prefix) for line in said]
             if fault and fault.exit_code and not logs:
-                lines.append(f"failed (exitcode: {fault.exit_code}) local_rank: {culprit} (pid: 0)")
+                lines.append(
+                    f"failed (exitcode: {fault.exit_code}) local_rank: {culprit} {EXIT_LINE}"
+                )
                 lines.append("nnodes=1")  # so that local rank is a global one
             name = f"rank {rank}'s output" if count > 1 else "the run's output"
             logs.append((name, ["".join(f"{line}\n" for line in lines)]))

@@ -42,11 +42,18 @@ window.rbrLogAttempts = (is, source, time, origin) => {
     return finished && steps >= 3 ? last.line : 0;
   }
 
+  function untimed(launch, events, end) {
+    const after = events.filter((e) => e.line > launch.line && e.doubt < HANDLED);
+    const before = new Set(events.filter((e) => e.line < launch.line && e.rank !== null).map((e) => e.rank));
+    return after.length && !after.some((event) => before.has(event.rank)) ? 0 : time(after.find(time) ?? end);
+  }
+
   function relaunched(record, events, everything) {
     const launch = everything.findLast(is("agent", "node"));
     const end = launch && events.findLast((e) => e.line < launch.line && source(e) === source(launch) && e.doubt === NONE && time(e));
-    if (!end || time(launch) < time(end)) return null;
-    const [paused, sameSteps] = [time(launch) - time(end) >= PAUSE, record.resumed >= launch.line];
+    const began = end && (time(launch) || untimed(launch, events, end));
+    if (!began || began < time(end)) return null;
+    const [paused, sameSteps] = [began - time(end) >= PAUSE, record.resumed >= launch.line];
     const failed = events.some((event) => event.line > launch.line && event.doubt === NONE);
     return failed || sameSteps || (paused && !launch.progress) ? { line: launch.line, chained: !(paused || sameSteps) } : null;
   }

@@ -109,7 +109,10 @@ window.rbrLogBlame = (tools, jobs) => {
     return errors.find((e) => e.file === ending.file && e.line < ending.line && e.progress === ending.progress);
   }
 
+  const deadThread = (job, lead) =>
+    RE.starved.test(lead.message) && survivedBefore(job, lead).findLast((e) => e.threaded && e.place && e.file === lead.file);
+
   const reason = (job, lead) => survivedBefore(job, lead).find((e) => DATA.reasons[lead.entry]?.includes(e.entry));
 
-  return { byCulprit, skipped, stalled, reason, exits, firstOut, filteredOut, leftOver, leftEarly, outvoted, named };
+  return { byCulprit, skipped, stalled, deadThread, reason, exits, firstOut, filteredOut, leftOver, leftEarly, outvoted, named };
 };

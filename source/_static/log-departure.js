@@ -4,7 +4,7 @@ window.rbrLogDeparture = (tools, jobs) => {
   "use strict";
 
   const [{ RE, quote }, { is, before, ranksOf, ranksBesides }] = [tools, jobs];
-  const [LOGGED, HANDLED, NEAR] = [2, 3, 12];
+  const [LOGGED, HANDLED, NEAR, SHARED] = [2, 3, 12, 8];
   const NOT_WORDS = ["header", "frame", "link", "rule", "raised"];
 
   const likely = (job, role) => job.events.filter((event) => event.role === role && event.doubt < HANDLED);
@@ -40,7 +40,7 @@ window.rbrLogDeparture = (tools, jobs) => {
       if (NOT_WORDS.includes(look.kind) || RE.not_script.test(line) || !RE.words.test(text)) return [];
       const event = {
         ...{ role: look.mark || (look.kind === "introduction" ? look.kind : "other"), file: name, line: end - rows.length + 1 + i },
-        ...{ text: quote(line), doubt: LOGGED, labels: { ...tools.said(RE.speaker, text), ...prefix.labels }, fields: {}, message: "", context: [] },
+        ...{ text: quote(line), doubt: LOGGED, labels: { ...tools.said(RE.speaker, text), ...prefix.labels }, fields: {}, message: "", place: "", context: [] },
       };
       const entry = look.phrase && tools.roleOf(look.phrase.entry) === "cause" ? look.phrase.entry : "";
       return { ...event, rank: job.rankOf(event), message: quote(text), entry };
@@ -50,7 +50,7 @@ window.rbrLogDeparture = (tools, jobs) => {
   function printed(job) {
     const [exits, gone, own, closing] = [likely(job, "exit"), goneOf(job), [], []];
     const signals = job.events.some(untidy) ? [] : exits.map((event) => event.fields.signal).filter(Boolean);
-    if (!exits.length || signals.some((signal) => signal !== "SIGABRT")) return null;
+    if (!(exits.length || gone.length === 1) || signals.some((signal) => signal !== "SIGABRT")) return null;
     const victims = new Set(ranksOf(likely(job, "lost")));
     const failures = new Map(job.events.filter((e) => e.doubt < HANDLED).map((e) => [e.file, e.line]).reverse());
     for (const record of job.records) {
@@ -59,6 +59,7 @@ window.rbrLogDeparture = (tools, jobs) => {
       const failure = failures.get(record.name) ?? Infinity;
       closing.push(tail.filter((e) => e.line < failure && (e.rank === null || gone.length !== 1) && !victims.has(e.rank)).slice(-2));
     }
+    if (!exits.length) return own.filter(quits).map((line) => ({ line, ranks: gone, telling: true }))[0];
     const above = closing.flatMap((last) => last.slice(-1)).filter((event) => failures.has(event.file));
     const error = gone.length === 1 && above.find((e) => isError(e) && failures.get(e.file) - e.line <= NEAR);
     const fatal = error ? { line: error, ranks: gone, telling: true } : null;
@@ -74,5 +75,24 @@ window.rbrLogDeparture = (tools, jobs) => {
     return line && { line, ranks: gone, telling: false };
   }
 
-  return { logged, printed, likely, victimsOf };
+  // ---- The twin of echoes.py.
+
+  const isHearsay = ({ message }) => tools.messageRule(message)?.launcher === "peer";
+
+  function leadsTo(event, echo) {
+    if (isHearsay(echo)) return event.rank !== null && RE.reason.test(event.message);
+    const [ours, theirs] = [event.message, echo.message].map(tools.letters);
+    let shared = 0;
+    while (shared < ours.length && ours[shared] === theirs[shared]) shared++;
+    return shared >= SHARED && RE.alarming.test(ours.slice(0, shared));
+  }
+
+  function echoed(job) {
+    const echo = likely(job, "lost").find((e) => !e.raised) ?? job.events.find((e) => e.doubt < HANDLED && isHearsay(e));
+    const near = (record) => tailOf(job, record).filter((e) => e.file !== echo.file || e.line < echo.line).slice(-NEAR);
+    const secondary = ({ text, message }) => tools.messageRule(message) || RE.lost_words.test(message) || RE.handled.test(text);
+    return echo && job.records.flatMap(near).find((event) => !secondary(event) && leadsTo(event, echo));
+  }
+
+  return { echoed, logged, printed, likely, victimsOf };
 };

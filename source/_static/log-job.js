@@ -49,6 +49,11 @@ window.rbrLogJob = (tools) => {
     return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && finish && finish < after[0].line && after[0].line <= finish + 5;
   }
 
+  function finishedAnyway({ name, finish }, events, finished) {
+    const own = RE.file_local.test(name) && finished.has(name.replace(RE.stream, ""));
+    return own && !finish && events.every((e) => e.raised && e.doubt !== NONE && !e.labels.rank);
+  }
+
   function withoutCopies(logs) {
     const [seen, copies] = [new Set(), new Set()];
     for (const [record, events] of [...logs].sort((a, b) => b[1].length - a[1].length)) {
@@ -66,10 +71,11 @@ window.rbrLogJob = (tools) => {
     const attempt = (record) => +(RE.file_local.exec(record.name)?.[1] ?? NaN);
     const last = most(records.filter((record) => record.progress >= 2 && attempt(record)).map(attempt));
     const again = records.some((record) => attempt(record) < last) || logs.some(([record, all]) => !all.length && attempts.picksUp(record));
+    const finished = new Set(records.filter((record) => record.finish).map(({ name }) => name.replace(RE.stream, "")));
     let [events, earlier, passed, caught, chained] = [[], [], [], [], false];
     for (const [record, all] of logs) {
       const own = all.filter((event) => !is("row", "closed", "agent", "node", "warning")(event));
-      if (tidiedUp(record, own)) continue;
+      if (tidiedUp(record, own) || finishedAnyway(record, own, finished)) continue;
       const [start, kept] = [attempts.lastStart(record, own, all, again), new Set(attempts.unsurvived(record, own))];
       chained ||= start.chained;
       for (const event of own) {
@@ -110,7 +116,14 @@ window.rbrLogJob = (tools) => {
     return new Set(errors.filter((event) => ends.get(event.file) < event.line));
   }
 
-  function withoutConsequences(all, world) {
+  function inHandlers(events, launched) {
+    const [kill] = failures(events);
+    const stop = kill?.role === "cause" && earliest(launched.filter((e) => e.role === "closed" && source(e) === source(kill)));
+    const between = (event) => source(event) === source(stop) && stop.line < event.line && event.line < kill.line;
+    return stop ? events.filter((e) => e.raised && ![null, kill.rank].includes(e.rank) && between(e)) : [];
+  }
+
+  function withoutConsequences(all, { world, launched }) {
     const lsf = all.some((e) => e.fields.launcher === "lsf");
     const events = all.map((e) => (lsf && e.entry === "interrupted" ? { ...e, role: "stop" } : e));
     const first = (...roles) => earliest(events.filter((e) => roles.includes(e.role) && e.doubt < HANDLED));
@@ -119,7 +132,7 @@ window.rbrLogJob = (tools) => {
     const timedOut = new Map(events.filter((e) => e.role === "wait" && e.rank !== null).reverse().map((e) => [e.rank, e]));
     const sweptUp = earliest(events.filter((e) => e.fields.launcher === "lightning"));
     const outOfMemory = events.some((e) => e.entry === "exit_code_9" && !e.fields.signal);
-    const nextStage = nextStageOf(events, world);
+    const late = new Set([...nextStageOf(events, world), ...inHandlers(events, launched)]);
     const quoted = earliest(events.filter((e) => e.raised && e.labels.local));
     const errors = events.filter((e) => e.role === "cause" && e.raised && timedOut.has(e.rank));
     const kind = (event) => event.entry || origin(event);
@@ -128,7 +141,7 @@ window.rbrLogJob = (tools) => {
     function follows(event) {
       const after = (other) => other && before(other, event);
       const [ownWait, killed] = [timedOut.get(event.rank), event.role === "cause" && event.fields.signal];
-      if (nextStage.has(event) || (event.entry === "job_cancelled" && outOfMemory)) return true;
+      if (late.has(event) || (event.entry === "job_cancelled" && outOfMemory)) return true;
       if (event.entry === "exit_code_9" && !killed) return after(ending) && ending.entry !== "job_cancelled";
       if (event.entry === "node_failure") return false;
       if (event.role === "ending") return after(trouble) || (trouble && trouble.file !== event.file && !time(event));
@@ -151,6 +164,11 @@ window.rbrLogJob = (tools) => {
     const lead = earliest(sure);
     if (lead?.role !== "cause") return lead;
     const raised = sure.filter((event) => event.raised);
+    if (RE.unwritten.test(lead.message)) {
+      const missing = ranksOf(raised.filter((event) => origin(event) === origin(lead)));
+      const others = raised.filter((e) => origin(e) !== origin(lead) && !missing.includes(e.rank));
+      if (missing.length > 1 && ranksOf(others).length === 1 && others[0].rank !== null) return others[0];
+    }
     if (!lead.raised) return (lead.fields.signal && raised.find((e) => e.file !== lead.file && !before(lead, e))) || lead;
     if (new Set(raised.map(source)).size === 1) return lead;
     const [times, latest] = [new Map(), new Map()];

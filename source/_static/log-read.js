@@ -75,7 +75,7 @@ window.rbrLogReader = (tools) => {
     const known = real.find((event) => event.entry && event.role !== "lost");
     const first = real.find((event) => !RE.routine.test(event.message)) ?? real.at(-1);
     const chosen = known && (first.role !== "lost" || known.role !== "cause") ? known : first;
-    if (chosen.message.endsWith("Error:")) [chosen.message, chosen.place] = [first.message, first.place || chosen.place];
+    if (chosen.message.endsWith("Error:")) Object.assign(chosen, { message: first.message, detail: first.detail, place: first.place || chosen.place });
     if (RE.wraps.test(chosen.message)) chosen.detail = chain[chain.indexOf(chosen) + 1]?.message ?? chosen.detail;
     const others = chain.filter((event) => event !== chosen).map((event) => [event.line, event.text]);
     const outer = !chosen.place && chain.find((event) => event.place);

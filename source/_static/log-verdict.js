@@ -1,4 +1,4 @@
-// Writes the findings: the twin of verdict.py, unexplained.py and writing.py in
+// Writes the findings: the twin of verdict.py, errors.py, unexplained.py and writing.py in
 // rankbyrank/diagnose/logs/, which give the reasons.
 //
 // rbrLogDiagnoser(entries, rules) returns a function from [[name, text], ...] to {findings, warnings}.
@@ -85,7 +85,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (guessed.length) ranks = ranksOf(guessed);
     const most = ranks.length >= job.world || (!victims.length && 2 * ranks.length > job.world);
     const several = unranked > Math.max(1, ranks.length);
-    const spoken = same.find((event) => event.raised && event.entry === lead.entry) ?? lead;
+    let spoken = same.find((event) => event.raised && event.entry === lead.entry) ?? lead;
     let wording = lead.fields.signal ? "killed" : lead.fields.other_op ? "mismatched" : spoken.raised && !RE.printed.test(spoken.message) ? "raised" : "reported";
     if (same.some((event) => event.entry === "exit_code_9" && !event.fields.signal)) wording = "exit_code_9";
     const [who, was] = [title(several ? "several processes" : name(ranks)), ranks.length > 1 ? "were" : "was"];
@@ -102,13 +102,19 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     }
     summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, same, ranks);
     const onlyPrinted = likely.every((e) => e.doubt >= LOGGED && e.role === "cause");
-    if (onlyPrinted && lead.place && !lead.delayed && !job.caught.length) summary += say("maybe_caught");
+    const unseen = job.launched.length && job.launched.every(is("agent")) && !Object.keys(lead.labels).length;
+    if ((onlyPrinted || unseen) && lead.place && !lead.delayed && !job.caught.length) summary += say("maybe_caught");
     if (job.overtaken.includes(lead)) summary += say("overtaken");
     const shown = [...distinct([lead, spoken, ...same]), ...[...exits, ...guessed].slice(0, 1), ...victims.slice(0, 1)];
     const error = lead.fields.signal && blame.stalled(job, lead);
     if (error && !same.includes(error)) {
       summary += say("stalled", { who: name(ranksOf([error])), message: brief(error) });
       shown.push(error);
+    }
+    const thread = blame.deadThread(job, lead);
+    if (thread) {
+      summary += say("dead_thread", { message: brief(thread) });
+      shown.unshift((spoken = thread));
     }
     const reason = blame.reason(job, lead);
     if (reason) summary += say("warned");
@@ -170,7 +176,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const { line, ranks } = left;
     const [victims, exits] = [departure.victimsOf(job), departure.likely(job, "exit")];
     const summary = say(ranks.includes(line.rank) ? "last_words" : "left_after", { who: title(name(ranks)), message: brief(line) });
-    const shown = [line, exits.find((event) => ranks.includes(event.rank)) ?? exits[0], ...victims.slice(0, 1)];
+    const shown = [line].concat(exits.find((event) => ranks.includes(event.rank)) ?? exits.slice(0, 1), victims.slice(0, 1));
     const found = finding(summary + whatFollowed(victims), line.entry || victims[0]?.entry, ranks, shown, "", say("last_words_advice"));
     return line.entry ? found : { ...found, cause: "" };
   }
@@ -205,11 +211,12 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   }
 
   function attempt(whole, all) {
-    const job = { ...whole, events: jobs.withoutConsequences(all, whole.world) };
+    const job = { ...whole, events: jobs.withoutConsequences(all, whole) };
     const sure = job.events.filter(jobs.isSure);
     let lead = jobs.firstCause(sure, job.events) ?? jobs.nextBest(job.events);
     if (!lead) {
-      if (!(lead = departure.logged(job))) {
+      if (!(lead = departure.logged(job)) && (lead = departure.echoed(job))) job.events.unshift(lead);
+      if (!lead) {
         const hang = overheard(job);
         return [hang ? fromHang(hang) : (leftEarly(job) ?? departed(job))];
       }

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from dump_support import NcclJob
 from log_cases import CASES
 from log_cases.parts import (
     BUG,
@@ -150,6 +151,28 @@ def test_it_says_when_the_quoted_log_is_much_older_than_another(diagnose, tmp_pa
 def test_bad_input_is_refused(diagnose, given, path, message):
     code, text = diagnose(given, path, "--json")
     assert code == 2 and message in text
+
+
+def test_an_empty_input_is_called_so_and_an_empty_path_is_refused(diagnose):
+    assert "input is empty" in diagnose({"out": ""}, "out")[1]
+    assert "input is empty" not in diagnose({"out": steps()}, "out")[1]
+    with pytest.raises(SystemExit, match="2"):
+        diagnose({}, "")
+
+
+def test_a_link_to_another_folder_is_passed_over_in_the_open(diagnose, tmp_path):
+    diagnose({"job/a/out": steps(), "node1/out": LOG}, "job")
+    (tmp_path / "job/node1").symlink_to(tmp_path / "node1")
+    (tmp_path / "job/latest").symlink_to(tmp_path / "job/a")
+    assert diagnose({}, "job", "--json")[1]["skipped"] == [os.path.join("job", "node1")]
+    assert diagnose({}, "job", "job/node1")[0] == 1
+
+
+def test_one_of_several_dumps_is_not_judged_alone(diagnose, tmp_path):
+    first = min(NcclJob(4).call(range(4)).write(tmp_path).iterdir())
+    code, text = diagnose({}, str(first))
+    assert code == 2 and "pass its folder" in text
+    assert diagnose({}, ".")[0] == 0
 
 
 def test_a_log_with_its_newest_line_first_is_refused_and_one_that_lists_dates_is_not(diagnose):

@@ -358,6 +358,21 @@ def test_a_dump_that_was_taken_early_is_no_failed_gpu(tmp_path, seconds, ranks):
     assert not finding or "is older than" in finding.summary
 
 
+@pytest.mark.parametrize(("idle_ms", "ranks"), [(4, None), (2000, (0,))])
+def test_a_signal_in_mid_step_is_no_hang_though_the_others_dump_late(tmp_path, idle_ms, ranks):
+    made = job()
+    for _ in range(20):
+        made.call(ALL)
+    stopped = made.clock + idle_ms * 10**6
+    made.hang([1, 2, 3])
+    for rank in ALL:
+        note = {"rank": rank, "time_ns": stopped + 2 * 10**9 * bool(rank), "reason": "signal"}
+        note |= {"error": "", "frames": [], "peer": None}
+        (tmp_path / f"rank_{rank}").write_bytes(pickle.dumps(made.dump(rank) | {"note": note}))
+    finding = verdict(tmp_path)
+    assert (finding and finding.ranks) == ranks
+
+
 def test_an_early_dump_does_not_excuse_a_missing_one(tmp_path):
     one_dump_early(tmp_path, 0)
     max(tmp_path.iterdir()).unlink()

@@ -154,3 +154,20 @@ SPAWNED = SNIPPET.format(
 )
 case("a spawned process fails", APART | {"job.err": launch(SOON) + SPAWNED}, BUG)
 case("a snippet is all that ran", SNIPPET.format(""), BUG)
+
+# ---- `python -m torch.distributed.run` gives its notice no time.
+NOTICE = "*****\nSetting OMP_NUM_THREADS environment variable for each process\n*****\n"
+BARE = NOTICE + steps() + traceback(BUG, 1) + ended(1, "10:00:09")
+case("no time: a rerun succeeds", BARE + NOTICE + steps())
+AGAIN = NOTICE + steps() + traceback(OOM, 1) + ended(1, LATER)
+case("no time: a rerun fails", BARE + AGAIN, **SECOND | {"ranks": [1]})
+OTHER_NODE = NOTICE + steps() + traceback(GLOO, 6) + ended(6, LATER)
+case("no time: another node's log follows", BARE + OTHER_NODE, BUG, [1])
+
+OWN = "l/a/attempt_0/1/std{}.log".format
+ENDS = {OWN("out"): steps() + "Training finished\n"}
+case("a rank prints an error at its top level, and finishes", ENDS | {OWN("err"): traceback(BUG)})
+case("but torch printed it", ENDS | {OWN("err"): traceback(BUG, 1)}, BUG, [1])
+ELSEWHERE = {"l/a/attempt_0/0/stderr.log": traceback(BUG)}
+case("but it is another rank that finishes", ENDS | ELSEWHERE, BUG, [0])
+case("torchrun saw no failure", launch(SOON) + traceback(BUG), BUG, says="may have caught")

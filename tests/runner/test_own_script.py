@@ -10,15 +10,17 @@ from unittest import mock
 
 import psutil
 import pytest
+from log_cases.parts import BUG, GLOO, traceback
 from support import CLI, alive, recorded, wait_until, write_page
 
-from rankbyrank.cli import main, run
+from rankbyrank.cli import failure, main, run
 from rankbyrank.cli.scripts import load_script
 from rankbyrank.cli.terminal import Printer
 from rankbyrank.exceptions import LauncherError
 from rankbyrank.page.settings import Settings
-from rankbyrank.runner import pool
+from rankbyrank.runner import blame, pool
 from rankbyrank.runner.machine import Machine
+from rankbyrank.runner.result import CellOutput, Fault, Result
 from rankbyrank.runner.runner import Runner
 
 PLAIN = "import os, signal, subprocess, sys, time\nrank = int(os.environ['RANK'])\n"
@@ -128,10 +130,55 @@ def test_a_hang_and_a_clean_exit_have_a_diagnosis_too(command, tmp_path):
     assert "Rank 1 exited with status 0" in left.partition("Diagnosis")[2]
 
 
+def test_the_deadline_s_diagnosis_names_the_rank_that_is_elsewhere():
+    def hung(*calls):
+        watches = [
+            mock.Mock(rank=rank, ending=None, vanished=bool, position=lambda call=call: (0, call))
+            for rank, call in enumerate(calls)
+        ]
+        for watch in watches:
+            watch.job.path, watch.job.driver = "fit.py", False
+        return failure.diagnose(Result((), None, blame.hung(watches, 9)), True).ranks
+
+    assert hung("all_reduce", "barrier", "all_reduce") == hung("all_reduce", "") == (1,)
+    assert hung("all_reduce", "barrier") == hung("forward", "", "forward") == ()
+    assert hung("all_reduce", "", "") == hung("barrier", "barrier") == ()
+
+
+@pytest.mark.parametrize(
+    ("leave", "said"),
+    [("os._exit(7)", "exited with code 7"), ("os.kill(os.getpid(), 15)", "was ended by SIGTERM")],
+)
+def test_an_error_that_another_rank_caught_is_not_blamed(command, tmp_path, leave, said):
+    code = f"""
+    import traceback
+    def load():
+        try: int("x")
+        except ValueError: traceback.print_exc()
+    if rank:
+        while not os.path.exists(FOLDER + "/caught"): time.sleep(0.01)
+        {leave}
+    load()
+    open(FOLDER + "/caught", "w").close()
+    time.sleep(600)
+    """
+    diagnosis = command(script(tmp_path, code).path)[2].partition("Diagnosis")[2]
+    assert f"Rank 1 {said}" in diagnosis and "ValueError" not in diagnosis
+
+
+@pytest.mark.parametrize(("silent", "blamed"), [(2, 2), (1, 1), (None, 1)])
+def test_a_caught_error_gives_way_only_to_another_rank_s_silence(silent, blamed):
+    texts = [traceback(GLOO, rank) * (rank != silent) for rank in range(3)]
+    texts[1] = traceback(BUG, top="load") + texts[1]
+    fault = Fault("raised", "", 0, exception="RuntimeError")
+    finding = failure.diagnose(Result((CellOutput(tuple(texts)),), None, fault), True)
+    assert finding.ranks == (blamed,) and (BUG in finding.summary) == (blamed == 1)
+
+
 def test_a_killed_rank_is_named_with_no_doubt_about_its_node(command, tmp_path):
     code = "if rank: os.kill(os.getpid(), 9)\ntime.sleep(600)"
     diagnosis = command(script(tmp_path, code).path)[2].partition("Diagnosis")[2]
-    assert "Rank 1 was killed by SIGKILL.\n" in diagnosis
+    assert "Rank 1 was killed by SIGKILL.\n" in diagnosis and "pid" not in diagnosis
 
 
 def test_a_peer_that_exits_in_its_handler_is_not_blamed_for_a_kill(runner, tmp_path):

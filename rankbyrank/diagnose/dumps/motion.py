@@ -18,19 +18,21 @@ def was_running(job: Job) -> bool:
     if ERROR in reasons:
         return False
     if len(job.notes) == len(job.records) and reasons <= {SIGNAL, SNAPSHOT}:
-        return kept_pace(job)
+        # A rank that waits for one that a signal has just stopped gets to its own handler late.
+        signalled = [note.time_ns for note in job.notes.values() if note.reason == SIGNAL]
+        return kept_pace(job) or (bool(signalled) and kept_pace(job, min(signalled)))
     return any(_passed_a_dump(job, group) for group in job.groups)
 
 
-def kept_pace(job: Job) -> bool:
-    """Had every rank made a call about as recently as it usually does?"""
+def kept_pace(job: Job, then_ns: int = 0) -> bool:
+    """Then, or at its dump, had every rank made a call about as recently as it usually does?"""
     for rank, records in job.records.items():
         times = sorted(t for record in records for log in record.logs.values() for t in log.times)
         if len(times) < _FEWEST_CALLS:
             return False
         # Not the longest gaps: those are the start-up or a checkpoint, and not a step.
         usual = heapq.nlargest(3, (b - a for a, b in itertools.pairwise(times)))[-1]
-        if not -usual <= job.written_ns(rank) - times[-1] <= _SLACK * usual:
+        if not -usual <= (then_ns or job.written_ns(rank)) - times[-1] <= _SLACK * usual:
             return False
     return True
 

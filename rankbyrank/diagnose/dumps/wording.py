@@ -56,7 +56,7 @@ def raised(job: Job, waits: Waits, ranks: list[int]) -> Finding:
     summary = f"Rank {ranks[0]} {doing(job.notes[ranks[0]])}."
     if ranks[1:]:
         summary += f" {who(ranks[1:], 'Rank')} also raised an exception."
-    advice = f"Read the traceback in the log of rank {ranks[0]}."
+    advice = f"Start at that line, and read the log of rank {ranks[0]}."
     return _finding(job, waits, summary, ranks, "", advice, entry=None)
 
 

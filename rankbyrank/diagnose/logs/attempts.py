@@ -132,11 +132,21 @@ def _relaunched(record: Record, events: list[Event], everything: list[Event]) ->
         return Start()
     ends = [e for e in events if e.line < launch.line and e.source == launch.source]
     ends = [event for event in ends if event.doubt == Doubt.NONE and event.time]
-    if not ends or launch.time < ends[-1].time:
+    began = ends and (launch.time or _untimed(launch, events, ends[-1]))
+    if not began or began < ends[-1].time:
         return Start()
-    paused = launch.time - ends[-1].time >= _PAUSE
+    paused = began - ends[-1].time >= _PAUSE
     same_steps = record.resumed >= launch.line
     failed = any(event.line > launch.line and event.doubt == Doubt.NONE for event in events)
     if failed or same_steps or (paused and not launch.progress):
         return Start(launch.line, chained=not (paused or same_steps))
     return Start()
+
+
+def _untimed(launch: Event, events: list[Event], end: Event) -> int:
+    """A time for a notice that has none, or 0 if other ranks fail after it, as on another node."""
+    after = [e for e in events if e.line > launch.line and e.doubt < Doubt.HANDLED]
+    before = {e.rank for e in events if e.line < launch.line} - {None}
+    if after and before.isdisjoint(event.rank for event in after):
+        return 0
+    return next((event.time for event in after if event.time), end.time)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rankbyrank.diagnose.logs.events import Doubt, Event
-from rankbyrank.diagnose.logs.job import earliest, ranks_of
+from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of
 from rankbyrank.diagnose.logs.rules import DATA, RE
 
 
@@ -14,8 +14,9 @@ def is_sure(event: Event) -> bool:
     return event.role == "ending" and event.doubt <= Doubt.LOGGED
 
 
-def without_consequences(events: list[Event], world: int) -> list[Event]:
+def without_consequences(job: Job) -> list[Event]:
     """Drops the events that would pass for causes, had something else not come first."""
+    events = job.events
     if any(event.fields.get("launcher") == "lsf" for event in events):
         events = [replace(e, role="stop") if e.entry == "interrupted" else e for e in events]
 
@@ -28,7 +29,7 @@ def without_consequences(events: list[Event], world: int) -> list[Event]:
     out_of_memory = any(e.entry == "exit_code_9" and "signal" not in e.fields for e in events)
     swept_up = earliest(e for e in events if e.fields.get("launcher") == "lightning")
     cancelled = ending is not None and ending.entry == "job_cancelled"
-    next_stage = _next_stage(events, world)
+    late = _next_stage(events, job.size.world) | _in_handlers(job)
     quoted = earliest(e for e in events if e.raised and "local" in e.labels)
     errors = [e for e in events if e.role == "cause" and e.raised and e.rank in timed_out]
     errors = [e for e in errors if e.rank is not None and timed_out[e.rank].before(e)]
@@ -41,7 +42,7 @@ def without_consequences(events: list[Event], world: int) -> list[Event]:
 
         own_wait = timed_out.get(-1 if event.rank is None else event.rank)
         killed = event.role == "cause" and "signal" in event.fields
-        if id(event) in next_stage or (event.entry == "job_cancelled" and out_of_memory):
+        if id(event) in late or (event.entry == "job_cancelled" and out_of_memory):
             return True
         if event.entry == "exit_code_9" and not killed:
             return after(ending) and not cancelled
@@ -88,12 +89,31 @@ def _next_stage(events: list[Event], world: int) -> set[int]:
     return {id(e) for e in errors if e.file in ends and ends[e.file].before(e)}
 
 
+def _in_handlers(job: Job) -> set[int]:
+    """The ids of errors that come as torchrun stops the ranks, since one of them was killed."""
+    kill = next(iter(failures(job.events)), None)
+    if not kill or kill.role != "cause":
+        return set()
+    stop = earliest(e for e in job.launched if e.role == "closed" and e.source == kill.source)
+    others = [e for e in job.events if e.raised and e.rank not in (None, kill.rank)]
+    return {
+        id(e) for e in others if stop and e.source == stop.source and stop.line < e.line < kill.line
+    }
+
+
 def first_cause(sure: list[Event], events: list[Event]) -> Event | None:
     """A traceback has no time of its own, so the launcher's next line on its node lends one."""
     lead = earliest(sure)
     if not (lead and lead.role == "cause"):
         return lead
     raised = [event for event in sure if event.raised]
+    if RE.unwritten.search(
+        lead.message
+    ):  # ranks that miss a file, and the one that was to write it
+        missing = ranks_of(event for event in raised if event.origin == lead.origin)
+        others = [e for e in raised if e.origin != lead.origin and e.rank not in missing]
+        if len(missing) > len(ranks_of(others)) == 1 and others[0].rank is not None:
+            return others[0]
     if not lead.raised:  # a launcher may report a kill before another node's traceback arrives
         elsewhere = [e for e in raised if e.file != lead.file and not lead.before(e)]
         return elsewhere[0] if elsewhere and "signal" in lead.fields else lead

@@ -36,17 +36,19 @@ def printed(job: Job, index: Index) -> Departure | None:
     exits, gone = likely(job, "exit"), _gone(job)
     untidy = any(event.entry == "abort_at_exit" for event in job.events)  # an exit may end in it
     signals = set() if untidy else {e.fields["signal"] for e in exits if "signal" in e.fields}
-    if not exits or signals - {"SIGABRT"}:
+    if not (exits or len(gone) == 1) or signals - {"SIGABRT"}:
         return None
     own, closing = list[Event](), list[list[Event]]()
     followers = set(ranks_of(likely(job, "lost")))
     failures = {e.file: e.line for e in reversed(job.events) if e.doubt < Doubt.HANDLED}
     for record in job.records:
-        tail = list(_tail(job, record, index))
-        own += [event for event in tail if [event.rank] == gone][-1:]
+        said_last = list(tail(job, record, index))
+        own += [event for event in said_last if [event.rank] == gone][-1:]
         failure = failures.get(record.name, record.end + 1)
-        before = [e for e in tail if e.line < failure and (e.rank is None or len(gone) != 1)]
+        before = [e for e in said_last if e.line < failure and (e.rank is None or len(gone) != 1)]
         closing.append([e for e in before if e.rank not in followers][-2:])
+    if not exits:  # only the others' lost connections show that it left
+        return next((Departure(event, gone, True) for event in own if _quits(event)), None)
     above = [last[-1] for last in closing if last and last[-1].file in failures]
     adjoining = (e for e in above if _is_error(e) and failures[e.file] - e.line <= _NEAR)
     fatal = next(adjoining, None) if len(gone) == 1 else None
@@ -102,7 +104,7 @@ def _gives_reason(event: Event) -> bool:
     return _quits(event) or bool(failed and not RE.handled.search(event.text))
 
 
-def _tail(job: Job, record: Record, index: Index) -> Iterator[Event]:
+def tail(job: Job, record: Record, index: Index) -> Iterator[Event]:
     """The script's own lines at the end of a log."""
     rows = record.tail.split("\n")
     for number, row in enumerate(rows, record.end - len(rows) + 1):

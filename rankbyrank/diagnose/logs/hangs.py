@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from rankbyrank.diagnose.finding import Finding
 from rankbyrank.diagnose.logs import counts, late
 from rankbyrank.diagnose.logs.events import Event
 from rankbyrank.diagnose.logs.job import (
@@ -15,8 +16,8 @@ from rankbyrank.diagnose.logs.job import (
     stopped_some,
 )
 from rankbyrank.diagnose.logs.ranks import is_world
-from rankbyrank.diagnose.logs.rules import RE, say
-from rankbyrank.diagnose.logs.writing import brief, name, title
+from rankbyrank.diagnose.logs.rules import RE, Index, say
+from rankbyrank.diagnose.logs.writing import brief, compose, name, title
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,13 @@ class Hang:
     ranks: list[int]
     events: list[Event]
     cause: str = ""  # a key of the wording; without one the entry's summary serves
+
+
+def finding(hang: Hang, index: Index) -> Finding:
+    step = say("look_advice", culprit=name(hang.ranks)) if hang.ranks else ""
+    step = step or (say("wait_advice") if hang.cause else "")
+    cause = say(hang.cause) if hang.cause else ""
+    return compose(hang.summary, hang.entry, hang.ranks, hang.events, index, cause, step)
 
 
 def compare(job: Job, lead: Event) -> Hang:

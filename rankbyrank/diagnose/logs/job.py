@@ -38,10 +38,11 @@ def assemble(records: Sequence[Record]) -> Job:
     _read_signals(everything)
     old_files = _old_files(records)
     again = bool(old_files) or any(attempts.picks_up(r) for r, events in logs if not events)
+    finished = {RE.stream.sub("", record.name) for record in records if record.finish}
     now, earlier, passed, chained = list[Event](), list[Event](), list[Event](), False
     for record, facts in logs:
         events = [event for event in facts if event.role not in _FACTS]
-        if _tidied_up(record, events):
+        if _tidied_up(record, events) or _finished_anyway(record, events, finished):
             continue
         start = attempts.last_start(record, events, facts, again)
         chained |= start.chained
@@ -147,6 +148,13 @@ def _tidied_up(record: Record, events: list[Event]) -> bool:
         and all(event.role in ("stop", "summary") and not event.raised for event in after)
         and 0 < record.finish < after[0].line <= record.finish + 5
     )
+
+
+def _finished_anyway(record: Record, events: list[Event], finished: set[str]) -> bool:
+    """In torchrun's --log-dir, a rank's own standard output says that it got to its end."""
+    own = RE.file_local.search(record.name) and RE.stream.sub("", record.name) in finished
+    printed = all(e.raised and e.doubt != Doubt.NONE and "rank" not in e.labels for e in events)
+    return bool(own) and printed and not record.finish
 
 
 def _without_copies(logs: list[_Log]) -> list[_Log]:

@@ -31,6 +31,12 @@ def stalled(job: Job, ending: Event) -> Event | None:
     return next((e for e in errors if e.progress == ending.progress), None)
 
 
+def dead_thread(job: Job, lead: Event) -> Event | None:
+    """A rank waits in vain on a queue, after the thread that filled it has raised."""
+    errors = [e for e in _before(job, lead) if e.threaded and e.place and e.file == lead.file]
+    return errors[-1] if errors and RE.starved.search(lead.message) else None
+
+
 def reason(job: Job, lead: Event) -> Event | None:
     """Torch only warns when CUDA does not start, and later fails for want of a GPU."""
     entries = DATA["reasons"].get(lead.entry, [])

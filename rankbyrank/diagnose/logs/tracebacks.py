@@ -193,7 +193,8 @@ def root(chain: list[Event]) -> Event:
     # An error in the handler of a lost connection is still a consequence.
     chosen = known[0] if known and (first.role != "lost" or known[0].role != "cause") else first
     if chosen.message.endswith("Error:"):  # a pipeline's stage wraps the error in one with no text
-        chosen.message, chosen.place = first.message, first.place or chosen.place
+        chosen.message, chosen.detail = first.message, first.detail
+        chosen.place = first.place or chosen.place
     if RE.wraps.search(chosen.message) and chosen is not chain[-1]:
         chosen.detail = chain[chain.index(chosen) + 1].message
     others = [(event.line, event.text) for event in chain if event is not chosen]

@@ -28,7 +28,7 @@ def departed(job: Job, index: Index) -> Finding:
     victims, exits = departure.victims(job), departure.likely(job, "exit")
     key = "last_words" if [line.rank] == ranks else "left_after"
     summary = say(key, who=title(name(ranks)), message=brief(line)) + what_followed(victims)
-    shown = [line, next((e for e in exits if e.rank in ranks), exits[0]), *victims[:1]]
+    shown = [line, *([e for e in exits if e.rank in ranks] or exits)[:1], *victims[:1]]
     entry = line.entry or next((event.entry for event in victims), "")
     finding = compose(summary, entry, ranks, shown, index, advice=say("last_words_advice"))
     return replace(finding, cause=finding.cause if line.entry else "")

@@ -1,18 +1,23 @@
-"""Writes the finding for the first cause, with its ranks, and folds its victims under it."""
+"""Chooses the kind of finding for each attempt, and writes those for an ending or a wait."""
 
 from dataclasses import replace
 
 from rankbyrank.diagnose.finding import Evidence, Finding
-from rankbyrank.diagnose.logs import advice, blame, causes, departure, hangs, late, survived
+from rankbyrank.diagnose.logs import (
+    causes,
+    departure,
+    echoes,
+    errors,
+    hangs,
+    survived,
+)
 from rankbyrank.diagnose.logs.events import Doubt, Event
-from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of, stopped_some
-from rankbyrank.diagnose.logs.lines import shapes
-from rankbyrank.diagnose.logs.rules import DATA, RE, Index, message_rule, say
+from rankbyrank.diagnose.logs.job import Job, earliest, ranks_of, stopped_some
+from rankbyrank.diagnose.logs.rules import Index, say
 from rankbyrank.diagnose.logs.unexplained import departed, left_early
-from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title, what_followed
+from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title
 
 _MOST_FINDINGS = 3
-_KILLS = ("exit_code_9", "exit_code_11")
 
 
 def findings(job: Job, index: Index) -> tuple[Finding, ...]:
@@ -53,12 +58,14 @@ def _as(key: str, finding: Finding) -> Finding:
 
 
 def _attempt(job: Job, index: Index) -> list[Finding]:
-    job = replace(job, events=causes.without_consequences(job.events, job.size.world))
+    job = replace(job, events=causes.without_consequences(job))
     sure = [event for event in job.events if causes.is_sure(event)]
     if not (lead := causes.first_cause(sure, job.events) or causes.next_best(job.events)):
-        if not (lead := departure.logged(job)):
+        if not (lead := departure.logged(job)) and (lead := echoes.find(job, index)):
+            job = replace(job, events=[lead, *job.events])
+        if not lead:
             if hang := hangs.overheard(job):
-                return [replace(_from_hang(hang, index), partial=True)]
+                return [replace(hangs.finding(hang, index), partial=True)]
             return [left_early(job, index) or departed(job, index)]
         lead.role, lead.doubt = "cause", Doubt.LOGGED
     if lead.role == "wait":
@@ -68,142 +75,21 @@ def _attempt(job: Job, index: Index) -> list[Finding]:
         return [_from_ending(job, same, index)]
     if lead.entry == "infiniband" and (port := _from_omen(job, lead, index)):
         return [port]
-    found = [_from_cause(job, lead, index)]
+    found = [errors.finding(job, lead, index)]
     # Another error on other ranks is a finding of its own.
-    taken, blamed = {_topic(lead)}, set(found[0].ranks)
+    taken, blamed = {errors.topic(lead)}, set(found[0].ranks)
     for event in sure:
         apart = blamed and event.rank is not None and event.rank not in blamed
-        if apart and event.raised and _topic(event) not in taken and len(found) < _MOST_FINDINGS:
-            found.append(_from_cause(job, event, index, first=False))
-            taken.add(_topic(event))
+        if (
+            apart
+            and event.raised
+            and errors.topic(event) not in taken
+            and len(found) < _MOST_FINDINGS
+        ):
+            found.append(errors.finding(job, event, index, first=False))
+            taken.add(errors.topic(event))
             blamed.update(found[-1].ranks)
     return found
-
-
-def _topic(event: Event) -> object:
-    return event.entry or shapes(event.message[:40]).replace(b"0", b"")
-
-
-def _akin(event: Event, lead: Event) -> bool:
-    """One line raised the same kind of exception, though about each rank's own data."""
-    return bool(lead.place) and (event.origin, event.entry) == (lead.origin, lead.entry)
-
-
-def _wraps(event: Event) -> bool:
-    """It only passes on an error whose own traceback follows, though it may have its name."""
-    rule = message_rule(event.message)
-    return event.raised and bool(rule and rule.role == "summary")
-
-
-def _like(lead: Event, likely: list[Event]) -> list[Event]:
-    """The events that tell of the same error or, if it has no rank, of what it led to."""
-    topic, killed = _topic(lead), lead.entry in _KILLS
-    same = [e for e in likely if e.role == lead.role and (_topic(e) == topic or _akin(e, lead))]
-    same = [event for event in same if event.rank is not None or not _wraps(event)] or same
-    prefixed = any("rank" in event.labels for event in same)
-    if prefixed and (exit_ := earliest(failures(likely))):  # the launcher may meet it too
-        same = [e for e in same if e.rank is not None or e is lead or not exit_.before(e)]
-    if lead.threaded and not ranks_of(same):  # a rank notices that its thread is gone
-        same += [e for e in likely if RE.thread_gone.search(e.message)]
-    if not lead.raised and not ranks_of(same):
-        later = [e for e in likely if e.raised and e.role in ("cause", "symptom")]
-        later = [e for e in later if not killed or e.entry == "dataloader_worker_died"]
-        same += [e for e in later if _topic(e) == _topic(later[0]) != topic]
-    return same
-
-
-def _count_unranked(same: list[Event]) -> int:
-    """One process may log an error, raise it again, and print it from C++ as it then aborts."""
-    errors = [e for e in same if e.raised and e.rank is None and "index" not in e.fields]
-    aborts = sum(event.copies for event in errors if event.doubt == Doubt.NONE)
-    logged = sum(event.copies for event in errors if event.doubt == Doubt.LOGGED and event.place)
-    return max(aborts, logged, sum(event.copies for event in errors) - aborts - logged)
-
-
-def _infer(
-    job: Job, lead: Event, victims: list[Event], unranked: int
-) -> tuple[list[int], list[Event], bool]:
-    """For an error that has no rank: its ranks, the exits that show them, and if it is a guess."""
-    exits = [] if lead.entry in _KILLS and not unranked else blame.exits(job, lead, unranked or 1)
-    ranks = ranks_of(exits)
-    if not ranks and unranked <= 1:
-        ranks = blame.left_over(job, victims) or late.reported(job)
-    guessed = blame.first_out(job, lead) if not ranks and unranked == 1 else []
-    return ranks or ranks_of(guessed), exits or guessed, bool(guessed)
-
-
-def _from_cause(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
-    likely = [event for event in job.events if event.doubt < Doubt.HANDLED]
-    same = _like(lead, likely)
-    if odd := hangs.odd_one_out(list({e.rank: e for e in same if "op" in e.fields}.values())):
-        return _from_hang(odd, index)
-    mine = set(ranks_of(same))
-    victims = [event for event in likely if event.role in ("wait", "lost")]
-    victims = [e for e in victims if e.rank is not None and e.rank not in mine and first]
-    unranked = _count_unranked(same)
-    ranks, exits, guessed = (
-        (sorted(mine), [], False) if mine else _infer(job, lead, victims, unranked)
-    )
-    most = len(ranks) >= job.size.world or (not victims and 2 * len(ranks) > job.size.world)
-    alike = (len(ranks) > 1 and most) or unranked > max(1, len(ranks))
-    who = title("several processes" if unranked > max(1, len(ranks)) else name(ranks))
-    spoken = next((event for event in same if event.raised and event.entry == lead.entry), lead)
-    summary = _what_happened(lead, spoken, same, who, len(ranks)) + what_followed(victims)
-    missed = bool(ranks) and ranks == late.reported(job)
-    blameless = lead.entry in DATA["blameless"] and not missed
-    if hidden := blame.filtered_out(job, same):
-        summary += say("filtered", who=name(hidden))
-    ranks = [] if alike or blameless or hidden else ranks
-    if not ranks and (ranks := blame.outvoted(job, same) if blameless else blame.named(same)):
-        summary += say("outvoted" if blameless else "named", who=name(ranks))
-    summary += say("first_out") if guessed and ranks else _if_local(job, same, ranks)
-    only_printed = all(event.doubt >= Doubt.LOGGED and event.role == "cause" for event in likely)
-    doubted = only_printed and lead.place and not (lead.delayed or job.caught)
-    summary += say("maybe_caught") if doubted else ""
-    summary += say("overtaken") if any(event is lead for event in job.overtaken) else ""
-    shown = [*distinct([lead, spoken, *same]), *exits[:1], *victims[:1]]
-    if "signal" in lead.fields and (error := survived.stalled(job, lead)) and error not in same:
-        summary += say("stalled", who=name(ranks_of([error])), message=brief(error))
-        shown.append(error)
-    entry = lead.entry
-    if reason := survived.reason(job, lead):
-        summary += say("warned")
-        entry, shown = reason.entry, [*shown, reason]
-    if node := next((event for event in likely if event.entry == "node_failure"), None):
-        summary += say("node_too")
-        shown.append(node)
-    wrappers = (e for e in likely if e.role == "summary" and e.rank in mine and _wraps(e))
-    placed = next((event for event in (spoken, *same, *wrappers) if event.place), spoken)
-    cause, step = advice.explain(spoken, entry, placed.place, index)
-    finding = compose(summary, entry, ranks, [*shown, placed], index)
-    return replace(finding, cause=cause, advice=step)
-
-
-def _what_happened(lead: Event, spoken: Event, same: list[Event], who: str, count: int) -> str:
-    was = "were" if count > 1 else "was"
-    if any(event.entry == "exit_code_9" and "signal" not in event.fields for event in same):
-        return say("exit_code_9", who=who, was=was)
-    if "signal" in lead.fields:
-        return say("killed", who=who, was=was, signal=lead.fields["signal"])
-    if "other_op" in (fields := lead.fields):
-        calls = {
-            key + "op": fields[key + "op"] + fields.get(key + "size", "") for key in ("", "other_")
-        }
-        return say("mismatched", **fields | calls, who=who)
-    raised = spoken.raised and not RE.printed.search(spoken.message)
-    summary = say("raised" if raised else "reported", who=who, message=brief(spoken))
-    return summary + (say("unsent") if lead.delayed else "")
-
-
-def _if_local(job: Job, same: list[Event], ranks: list[int]) -> str:
-    """What to add when the log gives an error's rank only as counted on its node."""
-    who = [event.labels | event.fields for event in same]
-    local = {each.get("local") for each in who}
-    if len(local) != 1 or None in local or any("rank" in each for each in who):
-        return ""
-    if ranks:
-        return "" if job.size.placed or local != {str(ranks[0])} else say("one_node")
-    return "" if ranks_of(same) else say("local", local=local.pop())
 
 
 def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:
@@ -242,11 +128,4 @@ def _from_wait(job: Job, lead: Event, index: Index) -> Finding:
     if error:
         more = say(key, who=name(ranks_of([error])))
         hang = replace(hang, summary=hang.summary + more, events=[error, *hang.events])
-    return replace(_from_hang(hang, index), partial=True)
-
-
-def _from_hang(hang: hangs.Hang, index: Index) -> Finding:
-    step = say("look_advice", culprit=name(hang.ranks)) if hang.ranks else ""
-    step = step or (say("wait_advice") if hang.cause else "")
-    cause = say(hang.cause) if hang.cause else ""
-    return compose(hang.summary, hang.entry, hang.ranks, hang.events, index, cause, step)
+    return replace(hangs.finding(hang, index), partial=True)

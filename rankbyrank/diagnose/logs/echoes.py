@@ -1,0 +1,46 @@
+"""Finds an error that the script caught and printed on one line, by what the other ranks said."""
+
+import itertools
+
+from rankbyrank.diagnose.logs import departure
+from rankbyrank.diagnose.logs.events import Doubt, Event
+from rankbyrank.diagnose.logs.job import Job
+from rankbyrank.diagnose.logs.lines import letters
+from rankbyrank.diagnose.logs.rules import RE, Index, message_rule
+
+_NEAR = 12  # lines of the script's own, from the error to what it led to
+_SHARED = 8  # letters with which two lines must start alike
+
+
+def find(job: Job, index: Index) -> Event | None:
+    """One handler prints every rank's error, so a victim's line shows how the culprit's starts.
+
+    Or the ranks agree to stop, and say only that another has failed.
+    """
+    likely = [event for event in job.events if event.doubt < Doubt.HANDLED]
+    echoes = [e for e in likely if e.role == "lost" and not e.raised]
+    echoes += [e for e in likely if _is_hearsay(e)]
+    if not echoes:
+        return None
+    echo = echoes[0]
+    for record in job.records:
+        said = list(departure.tail(job, record, index))
+        near = [e for e in said if e.line < echo.line] if record.name == echo.file else said
+        for event in near[-_NEAR:]:
+            secondary = message_rule(event.message) or RE.lost_words.search(event.message)
+            if not (secondary or RE.handled.search(event.text)) and _leads_to(event, echo):
+                return event
+    return None
+
+
+def _is_hearsay(event: Event) -> bool:
+    rule = message_rule(event.message)
+    return bool(rule and rule.launcher == "peer")
+
+
+def _leads_to(event: Event, echo: Event) -> bool:
+    if _is_hearsay(echo):
+        return event.rank is not None and bool(RE.reason.search(event.message))
+    pairs = zip(letters(event.message), letters(echo.message), strict=False)
+    start = "".join(ours for ours, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
+    return len(start) >= _SHARED and bool(RE.alarming.search(start))

@@ -1,0 +1,84 @@
+"""What a script's own handling of errors does to its log."""
+
+# ruff: noqa: E501
+from log_cases.parts import (
+    AGENT,
+    BUG,
+    CLOSED,
+    GLOO,
+    UNKNOWN,
+    case,
+    label,
+    steps,
+    torchrun,
+    traceback,
+)
+
+GROUP = (
+    "  + Exception Group Traceback (most recent call last):\n"
+    '  |   File "/home/me/fit.py", line 9, in <module>\n  |     asyncio.run(fit())\n'
+    "  | ExceptionGroup: unhandled errors in a TaskGroup (1 sub-exception)\n"
+    f"  +-+---------------- 1 ----------------\n{label('    | ', traceback(BUG, top='score'))}    +------\n"
+)
+case(
+    "an exception group",
+    label("[rank1]: ", GROUP) + traceback(CLOSED, 0),
+    BUG,
+    [1],
+    explains="fit.py:41",
+)
+case("an exception group that was caught", GROUP + steps())
+
+# ---- The other ranks fail in their handlers of the launcher's SIGTERM.
+SAVING = traceback("RuntimeError: Parent directory ckpt does not exist.", 0)
+STOPS, REPORT = torchrun(1, -9).split(f"E{AGENT}")
+case(
+    "a kill, and an error in a handler",
+    f"{STOPS}{SAVING}E{AGENT}{REPORT}",
+    "-9",
+    [1],
+    "exit_code_9",
+)
+case("an error, and then a kill", SAVING + torchrun(1, -9), "Parent", [0])
+
+# ---- Ranks miss the file that another was to write.
+MISSING = "FileNotFoundError: [Errno 2] No such file or directory: 'cache.json'"
+FIRST, SECOND = traceback(MISSING, 1), traceback(MISSING, 2)
+case("the writer fails", FIRST + traceback(BUG, 0) + SECOND, BUG, [0], findings=2)
+case("one rank misses a file", FIRST + traceback(BUG, 0), "cache", [1], findings=2)
+
+# ---- One handler prints every rank's error.
+for style in (
+    "[Rank {}] Error in training: {}\n",
+    '{{"level": "fatal", "rank": {}, "error": "{}"}}\n',
+):
+    culprit, victim = style.format(2, "bad shape"), style.format(0, CLOSED)
+    case(f"a handler: {style[:9]}", steps() + culprit + victim, "bad shape", [2])
+    case(
+        f"a handler, and only victims: {style[:9]}",
+        steps() + victim + style.format(1, CLOSED),
+        "peer",
+        [],
+        "connection_closed",
+        **UNKNOWN,
+    )
+VICTIM = f"[Rank 0] Error in training: {CLOSED}\n"
+for line in ("[Rank 2] loading shard 7\n", "[Rank 2] Error in training: bad shape, skipping\n"):
+    case(f"not the handler's: {line}", line + VICTIM, "peer", [], "connection_closed", **UNKNOWN)
+
+# ---- The ranks agree to stop.
+HEARD = "RuntimeError: Another rank failed, so all stop"
+ALL = "".join(traceback(HEARD, rank) for rank in range(4)) + torchrun(0)
+case("hearsay, and a rank's reason", "rank 3: could not decode x.png\n" + ALL, "x.png", [3])
+case("hearsay, and a rank's traceback", traceback(HEARD, 0) + traceback(BUG, 3), BUG, [3])
+case("hearsay alone", steps() + ALL, "exitcode", **UNKNOWN)
+
+QUITS = "watchdog: rank 1 is stuck, aborting\n" + steps()
+LOST = traceback(CLOSED, 0) + traceback(CLOSED, 2)
+case("last words, with no launcher", QUITS + LOST, "aborting", [1], "connection_closed")
+
+THREAD = "Exception in thread prefetch:\n" + traceback(BUG, top="_bootstrap_inner") + steps()
+STARVED = {"rank0.log": traceback(GLOO, 0), "rank1.log": THREAD + traceback("_queue.Empty", 1)}
+case("a thread dies, and its queue runs dry", STARVED, BUG, [1], says="a thread had died")
+BELOW = traceback("AssertionError: \nThe image has too many tokens", 1)
+case("a message that starts below its name", BELOW, "too many", [1], says="too many tokens")
