@@ -148,7 +148,8 @@ def _check_size(size: int) -> None:
 def _not_text(path: Path) -> InputError:
     return InputError(
         f"{path} is binary: it is neither a log in UTF-8, plain or gzip, nor a flight recorder "
-        "dump. Unpack an archive, and convert a UTF-16 file, first."
+        "dump. Unpack an archive or a compressed dump, and convert a UTF-16 file, first. A log "
+        "that was emptied while its job ran starts with zero bytes: remove them with tr -d '\\0'."
     )
 
 

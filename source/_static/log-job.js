@@ -45,7 +45,7 @@ window.rbrLogJob = (tools) => {
 
   function tidiedUp({ finish }, events) {
     const after = events.filter((event) => event.doubt < LOGGED);
-    const cancelled = after.some((event) => event.role === "stop" && event.entry === "job_cancelled");
+    const cancelled = after.some((e) => e.fields.launcher === "step") || (after.length && after.every((e) => e.fields.launcher === "shell"));
     return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && finish && finish < after[0].line && after[0].line <= finish + 5;
   }
 

@@ -221,7 +221,8 @@ window.rbrLogLines = (entryList, DATA) => {
     const lengths = bodies.map((body) => [...body].length);
     const width = most(lengths);
     const full = new Set(bodies.filter((_, i) => lengths[i] === width).map(letters));
-    if (width < 20 || width > WIDEST_TERMINAL || full.size < 3) return text;
+    const ruled = bodies.some((body, i) => lengths[i] >= width - 1 && RE.ruler.test(body));
+    if (width < 20 || width > WIDEST_TERMINAL || full.size < 3 || ruled) return text;
     for (let first = 0, i = 1; i < lines.length; i++) {
       if (lengths[i - 1] === width && !RE.line_end.test(bodies[i - 1]) && !RE.line_start.test(bodies[i])) {
         lines[first] += bodies[i];

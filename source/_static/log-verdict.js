@@ -155,7 +155,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     } else if (same[0].entry === "terminated" && same.every(({ rank }) => rank === same[0].rank)) {
       if (jobs.stoppedSome(job)) ranks = ranksOf(same);
       if (ranks.length) summary = say("one_stopped", { who: name(ranks) });
-    }
+    } else if (same.every(({ fields }) => fields.launcher === "step")) summary = say("step_cancelled");
     const error = blame.stalled(job, same[0]);
     if (error) summary += say("stalled", { who: name(ranksOf([error])), message: brief(error) });
     return finding(summary, same[0].entry, ranks, [...(error ? [error] : []), ...distinct(same)]);

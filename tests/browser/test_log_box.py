@@ -95,6 +95,7 @@ def box_with(browser, folder, entries):
     scripts = [
         "entries",
         "log-match",
+        "log-accounting",
         "log-read",
         "log-ranks",
         "log-attempts",

@@ -5,6 +5,7 @@ formats, with invented jobs. All answers are model-labelled.
 """
 
 from log_cases import (
+    accounting,
     departures,
     endings,
     exceptions,
@@ -26,6 +27,7 @@ from log_cases.parts import CASES
 
 __all__ = [
     "CASES",
+    "accounting",
     "departures",
     "endings",
     "exceptions",

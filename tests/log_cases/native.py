@@ -1,5 +1,6 @@
 """Failures that Python does not report: those of native code, shells and supervisors."""
 
+# ruff: noqa: E501, RUF001
 from log_cases.parts import BUG, CLOSED, UNKNOWN, case, slurm, steps, torchrun, traceback
 
 for line, entry in {
@@ -8,6 +9,14 @@ for line, entry in {
     "[2]+  Hangup                  torchrun fit.py": "hangup",
     "job.sh: line 9:  4107 Illegal instruction     python fit.py": "exit_code_11",
     "Bus error": "exit_code_11",
+    # As bash 5.2 prints them in these languages.
+    "job.sh: 第 2 行： 8839 已杀死               python3 fit.py": "exit_code_9",
+    "job.sh: 第 2 行： 8880 段错误               （核心已转储）python3 fit.py": "exit_code_11",
+    "job.sh: 2 行:  7652 強制終了            torchrun fit.py": "exit_code_9",
+    "job.sh: línea 2:  6757 Terminado (killed)      A=1 /env/bin/python fit.py": "exit_code_9",
+    "job.sh\xa0: ligne 2\xa0:  7101 Erreur de segmentation  python3 fit.py": "exit_code_11",
+    "job.sh: Zeile 2: 6507 Speicherzugriffsfehler  (Speicherabzug geschrieben) python a": "exit_code_11",
+    "job.sh, linha 2:  8378 Abortado                python3 fit.py": None,
     "make: *** [Makefile:4: fit] Killed": "exit_code_9",
     "YOUR APPLICATION TERMINATED WITH THE EXIT STRING: Killed (signal 9)": "exit_code_9",
 }.items():
@@ -32,6 +41,8 @@ for line in (
     "fit-1 exited with code 0",
     "Process finished with exit code 0",
     "[eval] killed",
+    "job.sh --nodes 2: 16 workers with python 3.12",
+    "job.sh: line 2:  8378 Done                    python3 fit.py",
     "terminated",
     "     OOMKilled      0.91      0.85      0.88       120",
     "recall OOMKilled=0.85",

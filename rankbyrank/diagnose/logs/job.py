@@ -141,10 +141,11 @@ def _read_signals(events: list[Event]) -> None:
 
 
 def _tidied_up(record: Record, events: list[Event]) -> bool:
-    """A step that ran beside the training, such as a monitor, is cancelled when that is done."""
+    """What ran beside the training, such as a monitor, is stopped when that is done."""
     after = [event for event in events if event.doubt < Doubt.LOGGED]
+    by = [event.fields.get("launcher") for event in after]
     return (
-        any(event.role == "stop" and event.entry == "job_cancelled" for event in after)
+        ("step" in by or set(by) == {"shell"})
         and all(event.role in ("stop", "summary") and not event.raised for event in after)
         and 0 < record.finish < after[0].line <= record.finish + 5
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankbyrank.diagnose.logs import lines, margins, sieve, wrapping
+from rankbyrank.diagnose.logs import accounting, lines, margins, sieve, wrapping
 from rankbyrank.diagnose.logs.collector import Collector, remember
 from rankbyrank.diagnose.logs.events import LAUNCHES, VOICES, Record
 from rankbyrank.diagnose.logs.lines import DULL, Look, shapes
@@ -47,7 +47,9 @@ def read(logs: Iterable[tuple[str, Iterable[str]]], index: Index, pasted: bool) 
     shared = _Shared(index)
     for number, (name, chunks) in enumerate(logs):
         reader = _Reader(name, shared, _KEPT if number < MOST_PASTES else _KEPT_OF_MANY)
-        yield _read(reader, chunks, pasted and number < MOST_PASTES, index)
+        record = _read(reader, chunks, pasted and number < MOST_PASTES, index)
+        accounting.add_state(record)
+        yield record
 
 
 def _read(reader: "_Reader", chunks: Iterable[str], pasted: bool, index: Index) -> Record:

@@ -100,6 +100,8 @@ def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:
     elif same[0].entry == "terminated" and len({e.rank for e in same}) == 1:
         ranks = ranks_of(same) if stopped_some(job) else []
         summary = say("one_stopped", who=name(ranks)) if ranks else summary
+    elif all(event.fields.get("launcher") == "step" for event in same):
+        summary = say("step_cancelled")
     shown = distinct(same)
     if error := survived.stalled(job, same[0]):
         summary += say("stalled", who=name(ranks_of([error])), message=brief(error))

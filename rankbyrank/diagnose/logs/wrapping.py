@@ -24,7 +24,8 @@ def unwrap(text: str) -> str:
     bodies = [line[prefix(line, shared).end :] for line in lines]
     width = max(map(len, bodies))
     full = {letters(body) for body in bodies if len(body) == width}  # a table is not wrapped
-    if not 20 <= width <= WIDEST_TERMINAL or len(full) < 3:
+    ruled = any(len(body) >= width - 1 and RE.ruler.search(body) for body in bodies)
+    if not 20 <= width <= WIDEST_TERMINAL or len(full) < 3 or ruled:
         return text
     first = 0
     for i, (above, body) in enumerate(itertools.pairwise(bodies), 1):

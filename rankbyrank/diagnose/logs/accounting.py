@@ -1,0 +1,43 @@
+"""Reads Slurm's record of the job from a log's end, as seff, scontrol or sacct prints it."""
+
+import re
+
+from rankbyrank.diagnose.logs import lines
+from rankbyrank.diagnose.logs.events import Doubt, Event, Record
+from rankbyrank.diagnose.logs.rules import DATA, RE
+
+_State = tuple[int, re.Match[str]]  # a line's number, and the state in it
+_SHOWN = 9  # letters of a state that fit in sacct's column
+
+
+def add_state(record: Record) -> None:
+    """It says less than a log does. If steps follow, it is an older job's."""
+    if "State" not in record.tail:
+        return
+    rows = list(map(lines.last_drawn, record.tail.split("\n")))
+    numbered = list(enumerate(rows, record.end - len(rows) + 1))
+    stated = [(n, found) for n, row in numbered if (found := RE.job_state.search(row))]
+    for number, found in _from_table(numbered) or stated[-1:]:
+        steps = sum(n > number and bool(RE.progress.search(row)) for n, row in numbered)
+        if found["state"] == "COMPLETED":
+            record.finish = max(record.finish, number)
+        elif part := DATA["states"].get(found["state"][:_SHOWN]):
+            text, progress = lines.quote(found.string), record.progress - steps
+            event = Event(part["role"], record.name, number, text, Doubt.LOGGED, progress, {})
+            event.entry, event.message = part["entry"], text
+            code = found.groupdict().get("code")
+            status = {"code": code} if code else {"status": f"the state {found['state']}"}
+            event.fields = status | {"launcher": "", "own": ""}
+            record.add("state", event)
+
+
+def _from_table(numbered: list[tuple[int, str]]) -> list[_State]:
+    """A table of several jobs does not say which is meant. Of its steps, only a kill counts."""
+    heads = [number for number, row in numbered if RE.sacct_head.search(row)]
+    below = [(n, row) for n, row in numbered if heads and n > heads[-1]]
+    rows = [(n, found) for n, row in below if (found := RE.sacct_row.search(row))]
+    if len({found["job"] for _, found in rows}) != 1:
+        return []
+    jobs = [row for row in rows if not row[1]["step"]][-1:]
+    killed = [row for row in rows if row[1]["state"] == "OUT_OF_ME"][:1]
+    return killed if killed and all(found["state"] == "FAILED" for _, found in jobs) else jobs

@@ -1,0 +1,30 @@
+// Slurm's record of the job, at a log's end: the twin of accounting.py in rankbyrank/diagnose/logs/,
+// which gives the reasons.
+window.rbrLogAccounting = (tools) => {
+  "use strict";
+
+  const { DATA, RE } = tools;
+  const SHOWN = 9;
+  const matching = (rows, regex) => rows.flatMap((row) => (regex.test(row.text) ? [{ ...row, ...regex.exec(row.text).groups }] : []));
+
+  function fromTable(numbered) {
+    const head = matching(numbered, RE.sacct_head).at(-1);
+    const rows = matching(numbered.filter(({ number }) => number > head?.number), RE.sacct_row);
+    if (new Set(rows.map(({ job }) => job)).size !== 1) return null;
+    const [job, killed] = [rows.findLast(({ step }) => !step), rows.find(({ state }) => state === "OUT_OF_ME")];
+    return killed && (!job || job.state === "FAILED") ? killed : job;
+  }
+
+  // `add` is given what the event needs, if the state is that of a failure.
+  return (record, add) => {
+    if (!record.tail.includes("State")) return;
+    const numbered = record.tail.split("\n").map((row, i, rows) => ({ number: record.end - rows.length + 1 + i, text: tools.lastDrawn(row) }));
+    const { number, text, state, code } = fromTable(numbered) ?? matching(numbered, RE.job_state).at(-1) ?? { state: "" };
+    const part = DATA.states[state.slice(0, SHOWN)];
+    if (state === "COMPLETED") record.finish = Math.max(record.finish, number);
+    if (!part) return;
+    const progress = record.progress - numbered.filter((row) => row.number > number && RE.progress.test(row.text)).length;
+    const fields = code ? { code } : { status: `the state ${state}` };
+    add({ ...part, line: number, text: tools.quote(text), message: tools.quote(text), progress, fields });
+  };
+};
