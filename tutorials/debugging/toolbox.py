@@ -172,7 +172,8 @@ assert "TensorShape=[3]" in message[0] and "TensorShape=[4]" in message[0]
 
 # %%
 # The error, shortened here, gives both calls with their shapes. ``DETAIL`` adds several
-# exchanges to every collective, so turn it off again afterwards.
+# exchanges to every collective, so turn it off again afterwards. With DDP on gloo it
+# can crash torch, unless you add :doc:`one line </errors/collective_mismatch>`.
 #
 # Five faults, one at a time
 # --------------------------
