@@ -1,6 +1,6 @@
 // Where a log's last attempt starts, and which errors the job got over: the twin of attempts.py in
 // rankbyrank/diagnose/logs/, which gives the reasons.
-window.rbrLogAttempts = (is, source, time, origin) => {
+window.rbrLogAttempts = (tools, is, source, time, origin) => {
   "use strict";
 
   const [NONE, UNCAUGHT, LOGGED, HANDLED, PAUSE] = [0, 1, 2, 3, 60];
@@ -68,13 +68,21 @@ window.rbrLogAttempts = (is, source, time, origin) => {
 
   const picksUp = ({ restart: [line, before], resumed, progress }) => line && line <= resumed && progress - before >= 2;
 
+  const isBroken = (event) => is("wait", "lost")(event) && (tools.RE.gloo.test(event.text) || event.call);
+
   function unsurvived(record, events) {
     const lastRaised = new Map(events.filter((e) => e.raised && e.doubt <= UNCAUGHT).map((e) => [e.rank, e]));
     const following = nextFailures(events);
+    const familiar = new Set();
     let routine = false;
     return events.filter((event, i) => {
       const [steps, finished] = wentOn(record, event.line, event.progress, following[i]);
-      if (event.doubt >= LOGGED) return !(steps >= (event.delayed && following[i] ? 50 : 2) || finished);
+      if (event.doubt >= LOGGED) {
+        const enough = following[i] ? (event.delayed ? 50 : 2) : familiar.has(origin(event)) ? 1 : 2;
+        const survived = steps >= enough || (finished && (steps > 0 || !isBroken(event)));
+        if (survived && event.place) familiar.add(origin(event));
+        return !survived;
+      }
       if (event.doubt === NONE) return true;
       if (!event.labels.rank) {
         const survived = steps >= (finished || (routine && !following[i]) ? 1 : 3);

@@ -4,7 +4,7 @@ window.rbrLogBlame = (tools, jobs) => {
   "use strict";
 
   const [{ DATA, RE }, { is, before, earliest, ranksOf, ranksBesides, source }] = [tools, jobs];
-  const LOGGED = 2;
+  const [UNCAUGHT, LOGGED] = [1, 2];
 
   function exits(job, lead, count) {
     const anywhere = exitsAmong(job.events, lead, count);
@@ -112,7 +112,11 @@ window.rbrLogBlame = (tools, jobs) => {
   const deadThread = (job, lead) =>
     RE.starved.test(lead.message) && survivedBefore(job, lead).findLast((e) => e.threaded && e.place && e.file === lead.file);
 
+  const stray = (job, lead) =>
+    lead.labels.rank &&
+    survivedBefore(job, lead).findLast((e) => e.doubt === UNCAUGHT && !Object.keys(e.labels).length && e.file === lead.file && e.progress === lead.progress);
+
   const reason = (job, lead) => survivedBefore(job, lead).find((e) => DATA.reasons[lead.entry]?.includes(e.entry));
 
-  return { byCulprit, skipped, stalled, deadThread, reason, exits, firstOut, filteredOut, leftOver, leftEarly, outvoted, named };
+  return { byCulprit, skipped, stalled, deadThread, stray, reason, exits, firstOut, filteredOut, leftOver, leftEarly, outvoted, named };
 };

@@ -1,10 +1,10 @@
 // Other signs than steps that a job got over the errors that it printed: the twin of caught.py in
 // rankbyrank/diagnose/logs/, which gives the reasons.
-window.rbrLogCaught = (tools, is) => {
+window.rbrLogCaught = (tools, is, origin) => {
   "use strict";
 
   const { RE } = tools;
-  const [LAST_LINES, COUNTED, SAID] = [200, 5, 3];
+  const [LAST_LINES, COUNTED, SAID, NEAR, NONE, UNCAUGHT] = [200, 5, 3, 12, 0, 1];
 
   function unreported(others, everything, errors) {
     const launched = new Set(everything.filter(is("agent")).map((event) => event.file));
@@ -24,23 +24,49 @@ window.rbrLogCaught = (tools, is) => {
     return [...alike.values()].some((numbers) => numbers.length === COUNTED && numbers.every((n, i) => !i || numbers[i - 1] < n));
   }
 
-  function goesOn({ tail, end }, errors) {
-    if (errors.some((event) => event.labels.rank || event.delayed)) return false;
-    const count = Math.min(LAST_LINES, end - tools.most(errors.map((event) => event.line)));
-    const said = (count ? tail.split("\n").slice(-count) : [])
+  function saidAfter({ tail, end }, line) {
+    const count = Math.min(LAST_LINES, end - line);
+    return (count ? tail.split("\n").slice(-count) : [])
       .map(tools.lastDrawn)
-      .filter((row) => !RE.not_script.test(row))
-      .map((row) => row.slice(tools.prefix(row).end))
-      .filter((text) => RE.words.test(text) && !RE.trouble.test(text));
+      .map((row, i, rows) => ({ number: end - rows.length + 1 + i, row, text: RE.not_script.test(row) ? "" : row.slice(tools.prefix(row).end) }))
+      .filter(({ text }) => RE.words.test(text) && !RE.trouble.test(text));
+  }
+
+  function goesOn(record, errors) {
+    if (errors.some((event) => event.labels.rank || event.delayed)) return false;
+    const said = saidAfter(record, tools.most(errors.map((event) => event.line))).map(({ text }) => text);
     if (errors.every((event) => RE.bystander.test(event.text)) && said.length >= SAID) return true;
     if (!errors.some(is("cause"))) return false;
     const optional = errors.every((event) => RE.routine.test(event.message) && !event.place);
     return (optional && said.some((text) => RE.begins.test(text))) || countsUp(said.filter((text) => RE.work.test(text)));
   }
 
-  return (records, everything, errors) => {
-    const own = (record) => errors.filter((event) => event.file === record.name);
-    const others = records.filter((record) => !own(record).length);
-    return unreported(others, everything, errors) || records.every((record) => !own(record).length || goesOn(record, own(record)));
-  };
+  function worksOn(record, errors) {
+    const [first, last] = [errors.reduce((a, b) => (b.line < a.line ? b : a)), errors.reduce((a, b) => (b.line > a.line ? b : a))];
+    const work = saidAfter(record, first.line)
+      .filter(({ text }) => !RE.winds_up.test(text) && !RE.quits.test(text))
+      .filter(({ number, row }) => RE.logged.test(row.slice(0, 100)) || !errors.some(({ line }) => line <= number && number <= line + NEAR))
+      .map(({ number }) => number);
+    const twins = errors.filter((event) => event !== last && origin(event) === origin(last)).map(({ line }) => line);
+    const alike = twins.length ? !work.some((number) => twins.some((line) => line < number) && number < last.line) : last.copies > 1;
+    return work.length >= 2 && work.at(-1) > last.line && !alike;
+  }
+
+  const own = (record, errors) => errors.filter((event) => event.file === record.name);
+  const inAll = (records, errors, holds) => records.every((record) => !own(record, errors).length || holds(record, own(record, errors)));
+
+  function gotOver(records, everything, errors) {
+    const others = records.filter((record) => !own(record, errors).length);
+    return unreported(others, everything, errors) || inAll(records, errors, goesOn);
+  }
+
+  function wasWatched(records, everything, errors) {
+    const launches = new Map(everything.filter(is("agent")).map((event) => [event.file, event.line]));
+    const ended = ({ doubt, entry }) => doubt === NONE || (doubt === UNCAUGHT && entry);
+    const printed = (e) => e.role === "cause" && !e.labels.rank && !ended(e) && !e.delayed && !e.threaded && launches.get(e.file) < e.line;
+    const grave = everything.some((event) => event.role === "complaint" && RE.grave.test(event.text));
+    return errors.every(printed) && !grave && inAll(records, errors, worksOn);
+  }
+
+  return { gotOver, wasWatched };
 };

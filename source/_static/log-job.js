@@ -12,7 +12,7 @@ window.rbrLogJob = (tools) => {
   const UNITS = [0, 31, 24, 60, 60];
   const time = (event) => RE.time.exec(event.text)?.slice(1).reduce((sum, part, i) => sum * UNITS[i] + +part, 0) ?? 0;
   const origin = ({ place, message }) => `${place}\n${message.split(":")[0]}`;
-  const [attempts, gotOver] = [window.rbrLogAttempts(is, source, time, origin), window.rbrLogCaught(tools, is)];
+  const [attempts, { gotOver, wasWatched }] = [window.rbrLogAttempts(tools, is, source, time, origin), window.rbrLogCaught(tools, is, origin)];
   const before = (a, b) => (a.file === b.file ? a.line < b.line : 0 < time(a) && time(a) < time(b));
   const earliest = (events) => events.reduce((first, event) => (!first || before(event, first) ? event : first), null);
   const ranksOf = (events) => [...new Set(events.map((e) => e.rank).filter((r) => r !== null))].sort((a, b) => a - b);
@@ -41,6 +41,15 @@ window.rbrLogJob = (tools) => {
       if (event.fields.code === "0" || closed.has(process(event))) event.role = "closed";
       else if (entry) [event.role, event.entry] = [DATA.roles[entry], entry];
     }
+  }
+
+  function straysOf(events) {
+    const errors = events.filter((e) => e.role === "cause" && e.raised && e.place && e.doubt <= LOGGED);
+    const [first] = failures(events);
+    const fatal = first && errors.find((event) => event.rank === first.rank && event.labels.rank);
+    if (!fatal || RE.relays.test(fatal.message)) return [];
+    const bare = errors.filter((e) => !Object.keys(e.labels).length && e.rank === null && !e.threaded && e.doubt === UNCAUGHT);
+    return bare.filter((e) => e.file === fatal.file && e.line < fatal.line);
   }
 
   function tidiedUp({ finish }, events) {
@@ -92,6 +101,9 @@ window.rbrLogJob = (tools) => {
       if (!errors.length || records.some((record) => record.finish && !troubled.has(record.name))) events = [];
       else if (gotOver(records, everything, errors)) [events, caught] = [[], errors.filter(is("cause"))];
     }
+    if (events.length && wasWatched(records, everything, errors)) [events, caught] = [[], errors];
+    const strays = new Set(straysOf(events));
+    events = events.filter((event) => !strays.has(event));
     const launched = everything.filter((e) => is("closed", "agent")(e) || ["torchrun", "table"].includes(e.fields.launcher));
     const fatal = new Set(events.filter((event) => event.doubt < HANDLED));
     const survived = everything.filter((event) => is("cause", "warning")(event) && !fatal.has(event));

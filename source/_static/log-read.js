@@ -110,7 +110,7 @@ window.rbrLogReader = (tools) => {
 
   function doubtFromFrame(line, above) {
     const { path, function: name = "" } = frame(line);
-    if (path === "<string>") return null;
+    if (path === "<string>") return RE.rank.test(line) ? UNCAUGHT : null;
     if (RE.cleanup.test(name)) return HARMLESS;
     return RE.outermost.test(name) ? UNCAUGHT : RE.handled.test(above) ? HANDLED : LOGGED;
   }

@@ -116,6 +116,11 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       summary += say("dead_thread", { message: brief(thread) });
       shown.unshift((spoken = thread));
     }
+    const stray = first && blame.stray(job, lead);
+    if (stray) {
+      summary += say("stray", { message: brief(stray) });
+      shown.push(stray);
+    }
     const reason = blame.reason(job, lead);
     if (reason) summary += say("warned");
     const node = likely.find((event) => event.entry === "node_failure");

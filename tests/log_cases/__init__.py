@@ -22,6 +22,7 @@ from log_cases import (
     printed,
     ranks,
     survived,
+    watched,
 )
 from log_cases.parts import CASES
 
@@ -44,4 +45,5 @@ __all__ = [
     "printed",
     "ranks",
     "survived",
+    "watched",
 ]

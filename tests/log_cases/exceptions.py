@@ -263,7 +263,13 @@ case(
 HYDRA = "\nSet the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n"
 TARGET = "Error in call to target 'fit.Data':\nValueError('no folder named clips')\n"
 case("Hydra gives an error with no traceback", TARGET + HYDRA, "no folder named clips")
-case("Hydra refuses a setting", "Could not override 'lrr'.\n" + HYDRA, "Could not override")
+for line in (
+    "Could not override 'lrr'.",
+    "Cannot find primary config 'fit'. Check that it's in your config search path.",
+    "Could not append to config. An item is already at 'lr'.",
+    "In 'fit': Could not find 'data/clips'",
+):
+    case(f"Hydra refuses: {line}", f"{line}\nSome more of it\n{HYDRA}", line, says=line[:20])
 case("a line of code is no exception", traceback(BUG).replace("out = net(x)", "KeyError('a')"), BUG)
 TWICE = traceback(BUG) + HANDLING + traceback("OSError: closed")
 case(

@@ -62,6 +62,10 @@ for style in (
         "connection_closed",
         **UNKNOWN,
     )
+STOPPED = "[GPU{}] training stopped: {}\n"
+case(
+    "a handler says it stopped", STOPPED.format(1, "bad dtype") + STOPPED.format(0, CLOSED), "dtype"
+)
 VICTIM = f"[Rank 0] Error in training: {CLOSED}\n"
 for line in ("[Rank 2] loading shard 7\n", "[Rank 2] Error in training: bad shape, skipping\n"):
     case(f"not the handler's: {line}", line + VICTIM, "peer", [], "connection_closed", **UNKNOWN)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankbyrank.diagnose.logs.events import LAUNCHES, Doubt, Event, Record
+from rankbyrank.diagnose.logs.rules import RE
 
 _PAUSE = 60  # seconds: a launch that comes sooner after a failure is taken for a script's
 
@@ -34,16 +35,21 @@ def picks_up(record: Record) -> bool:
 def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:
     last_raised = {e.rank: e for e in events if e.raised and e.doubt <= Doubt.UNCAUGHT}
     routine = False  # it has got over a traceback before, which may be another program's
+    familiar = set[tuple[str, str]]()  # errors that it has caught before
     for event, until in zip(events, _next_failures(events), strict=True):
         steps, finished = _went_on(record, event.line, event.progress, until)
         if event.doubt >= Doubt.LOGGED:
-            survived = steps >= (50 if event.delayed and until else 2) or finished
+            enough = 50 if event.delayed and until else 2
+            enough = 1 if event.origin in familiar and not until else enough
+            # A batch script may say "done" whatever happened, and ranks do not get over this.
+            survived = steps >= enough or (finished and (steps > 0 or not _is_broken(event)))
+            familiar |= {event.origin} if survived and event.place else set()
         elif event.doubt == Doubt.NONE:
             survived = False
         elif "rank" in event.labels:  # the other ranks may get a few steps further
             again = last_raised.get(event.rank, event).progress - event.progress
             survived = steps >= (1 if finished else 50) or 0 < again <= steps
-        else:  # a batch script may say "done" whatever happened
+        else:
             survived = steps >= (1 if finished or (routine and not until) else 3)
             routine |= survived
         if not survived:
@@ -72,6 +78,11 @@ def overtaken(passed: list[Event], now: list[Event]) -> list[Event]:
         e.role in ("lost", "symptom") or (e.role == "wait" and _is_uncaught(e)) for e in likely
     )
     return errors if fits or flushed else []
+
+
+def _is_broken(event: Event) -> bool:
+    """A collective failed."""
+    return event.role in ("wait", "lost") and bool(RE.gloo.search(event.text) or event.call)
 
 
 def _is_uncaught(event: Event) -> bool:

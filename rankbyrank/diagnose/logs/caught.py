@@ -2,10 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rankbyrank.diagnose.logs import lines
-from rankbyrank.diagnose.logs.events import Event, Record
+from rankbyrank.diagnose.logs.collector import NEAR
+from rankbyrank.diagnose.logs.events import Doubt, Event, Record
 from rankbyrank.diagnose.logs.rules import RE
 
 _LAST_LINES = 200
@@ -15,14 +16,63 @@ _SAID = 3  # lines that follow another program's error
 
 def got_over(records: Sequence[Record], everything: list[Event], errors: list[Event]) -> bool:
     """``errors`` were only printed. ``everything`` has the launchers' facts too."""
-    by_file: dict[str, list[Event]] = {}
-    for event in errors:
-        by_file.setdefault(event.file, []).append(event)
+    by_file = _by_file(errors)
     others = [record for record in records if record.name not in by_file]
     troubled = (record for record in records if record.name in by_file)
     return _unreported(others, everything, errors) or all(
         _goes_on(record, by_file[record.name]) for record in troubled
     )
+
+
+def was_watched(records: Sequence[Record], everything: list[Event], errors: list[Event]) -> bool:
+    """torchrun reports a failed process at once. Here it does not, and the script's work goes on.
+
+    So a handler printed these errors, or a subprocess did.
+    """
+    launches = {event.file: event.line for event in everything if event.role == "agent"}
+    for event in errors:
+        ended = event.doubt == Doubt.NONE or (event.doubt == Doubt.UNCAUGHT and event.entry)
+        stuck = event.delayed or event.threaded
+        watched = launches.get(event.file, event.line) < event.line
+        if event.role != "cause" or "rank" in event.labels or ended or stuck or not watched:
+            return False
+    if any(event.role == "complaint" and RE.grave.search(event.text) for event in everything):
+        return False
+    by_file = _by_file(errors)
+    return all(_works_on(r, by_file[r.name]) for r in records if r.name in by_file)
+
+
+def _works_on(record: Record, errors: list[Event]) -> bool:
+    """Lines just below an error may be more of its message, unless they read like a log's."""
+    first, last = min(event.line for event in errors), max(errors, key=lambda event: event.line)
+    work = [
+        number
+        for number, row, text in _said_after(record, first)
+        if not (RE.winds_up.search(text) or RE.quits.search(text))
+        and (RE.logged.search(row[:100]) or not any(0 <= number - e.line <= NEAR for e in errors))
+    ]
+    # When all ranks fail alike and exit with 0, what follows had been in their buffers.
+    twins = [e.line for e in errors if e is not last and e.origin == last.origin]
+    alike = last.copies > 1 and not twins
+    alike |= bool(twins) and not any(min(twins) < number < last.line for number in work)
+    return len(work) >= 2 and work[-1] > last.line and not alike
+
+
+def _by_file(errors: list[Event]) -> dict[str, list[Event]]:
+    by_file: dict[str, list[Event]] = {}
+    for event in errors:
+        by_file.setdefault(event.file, []).append(event)
+    return by_file
+
+
+def _said_after(record: Record, line: int) -> Iterator[tuple[int, str, str]]:
+    """The script's untroubled lines: each one's number, all of it, and what follows its prefix."""
+    count = min(_LAST_LINES, record.end - line)
+    rows = record.tail.split("\n")[-count:] if count else []
+    for number, row in enumerate(map(lines.last_drawn, rows), record.end - len(rows) + 1):
+        text = "" if RE.not_script.search(row) else row[lines.prefix(row).end :]
+        if RE.words.search(text) and not RE.trouble.search(text):
+            yield number, row, text
 
 
 def _unreported(others: list[Record], everything: list[Event], errors: list[Event]) -> bool:
@@ -39,11 +89,7 @@ def _goes_on(record: Record, errors: list[Event]) -> bool:
     """Torch prefixes only what ends a rank, and the other ranks may outlast a lost batch."""
     if any("rank" in event.labels or event.delayed for event in errors):
         return False
-    count = min(_LAST_LINES, record.end - max(event.line for event in errors))
-    rows = record.tail.split("\n")[-count:] if count else []
-    rows = [lines.last_drawn(row) for row in rows]
-    said = [row[lines.prefix(row).end :] for row in rows if not RE.not_script.search(row)]
-    said = [text for text in said if RE.words.search(text) and not RE.trouble.search(text)]
+    said = [text for _, _, text in _said_after(record, max(event.line for event in errors))]
     if all(RE.bystander.search(event.text) for event in errors) and len(said) >= _SAID:
         return True
     if all(event.role != "cause" for event in errors):

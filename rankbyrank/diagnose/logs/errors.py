@@ -102,6 +102,9 @@ def finding(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
     if thread := survived.dead_thread(job, lead):
         summary += say("dead_thread", message=brief(thread))
         shown, spoken = [thread, *shown], thread
+    if first and (stray := survived.stray(job, lead)):
+        summary += say("stray", message=brief(stray))
+        shown.append(stray)
     entry = lead.entry
     if reason := survived.reason(job, lead):
         summary += say("warned")

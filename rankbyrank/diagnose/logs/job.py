@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rankbyrank.diagnose.logs import attempts, ranks
-from rankbyrank.diagnose.logs.caught import got_over
+from rankbyrank.diagnose.logs.caught import got_over, was_watched
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record
 from rankbyrank.diagnose.logs.rules import DATA, RE
 
@@ -63,6 +63,10 @@ def assemble(records: Sequence[Record]) -> Job:
             now = []
         elif got_over(records, everything, errors):
             now, caught = [], [event for event in errors if event.role == "cause"]
+    if now and was_watched(records, everything, errors):
+        now, caught = [], errors
+    strays = _strays(now)
+    now = [event for event in now if id(event) not in strays]
     skimmed = any(record.skimmed for record in records)
     launched = [
         e
@@ -138,6 +142,22 @@ def _read_signals(events: list[Event]) -> None:
             event.role, event.entry = DATA["roles"][entry], entry
         elif event.role == "signal":
             event.role, event.entry = "stop", "terminated"
+
+
+def _strays(events: list[Event]) -> set[int]:
+    """The ids of tracebacks that ended no rank, since torch prefixed the one that did.
+
+    A subprocess printed them, or a handler. They stay if the rank then says that a command failed.
+    """
+    first = next(iter(failures(events)), None)
+    errors = [e for e in events if e.role == "cause" and e.place and e.raised]
+    errors = [event for event in errors if event.doubt <= Doubt.LOGGED]
+    own = (e for e in errors if first and e.rank == first.rank and "rank" in e.labels)
+    if not (fatal := next(own, None)) or RE.relays.search(fatal.message):
+        return set()
+    bare = [e for e in errors if not e.labels and e.rank is None and not e.threaded]
+    bare = [event for event in bare if event.doubt == Doubt.UNCAUGHT]
+    return {id(e) for e in bare if e.file == fatal.file and e.line < fatal.line}
 
 
 def _tidied_up(record: Record, events: list[Event]) -> bool:

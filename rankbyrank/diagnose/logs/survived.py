@@ -37,6 +37,13 @@ def dead_thread(job: Job, lead: Event) -> Event | None:
     return errors[-1] if errors and RE.starved.search(lead.message) else None
 
 
+def stray(job: Job, lead: Event) -> Event | None:
+    """A subprocess that has just failed may be why a rank then does."""
+    errors = [e for e in _before(job, lead) if e.doubt == Doubt.UNCAUGHT and not e.labels]
+    errors = [e for e in errors if (e.file, e.progress) == (lead.file, lead.progress)]
+    return errors[-1] if errors and "rank" in lead.labels else None
+
+
 def reason(job: Job, lead: Event) -> Event | None:
     """Torch only warns when CUDA does not start, and later fails for want of a GPU."""
     entries = DATA["reasons"].get(lead.entry, [])

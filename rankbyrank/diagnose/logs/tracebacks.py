@@ -64,7 +64,7 @@ def notice(above: str, header: str) -> str:
 def doubt_from_frame(line: str, above: str) -> Doubt | None:
     found = frame(line)
     if found and found["path"] == "<string>":  # a spawned rank, or any snippet: the next one tells
-        return None
+        return Doubt.UNCAUGHT if RE.rank.search(line) else None
     function = (found and found["function"]) or ""
     if RE.cleanup.search(function):
         return Doubt.HARMLESS

@@ -1,0 +1,56 @@
+"""Tracebacks that ended no rank, told by what torchrun and torch print when one does end."""
+
+from log_cases.parts import AGENT, BUG, CLOSED, OOM, case, label, steps, torchrun, traceback
+
+START = f"W{AGENT}Setting OMP_NUM_THREADS environment variable for each process to be 1\n"
+START += f"W{AGENT}{'*' * 41}\n"
+CHILD = traceback("NameError: name 'y' is not defined").replace("fit.py", "task.py")
+CAUGHT = traceback(BUG, top="read")
+
+
+def log(*texts):
+    return "".join(f"2026-03-04 10:00:05 INFO {text}\n" for text in texts)
+
+
+WORK = log("wrote shard a", "wrote shard b")
+for name, error in {"a subprocess": CHILD, "a handler": CAUGHT, "no frames": f"{OOM}\n"}.items():
+    case(f"torchrun sees no failure: {name}", START + error + WORK)
+case("torchrun sees no failure: twice", START + CAUGHT + WORK + CAUGHT + log("wrote the index"))
+case("torchrun sees no failure: plain lines", START + CHILD + "scored another answer\n" * 15)
+for name, text in {
+    "no torchrun": CAUGHT + WORK,
+    "the log stops there": START + WORK + CAUGHT,
+    "the message goes on": START + traceback(f"{BUG}\nCheck the list.\nSee the manual.\nOr ask."),
+    "it winds up": START + CAUGHT + log("cleaning up", "shutting down", "closed the writer"),
+    "it only waits": START + CAUGHT + log("heartbeat a", "heartbeat b", "heartbeat c"),
+    "all ranks fail alike": START + CAUGHT + CAUGHT + WORK,
+    "it is called fatal": START + "FATAL: training cannot go on\n" + CAUGHT + WORK,
+    "a thread died": START + "Exception in thread feed:\n" + CAUGHT + WORK,
+}.items():
+    case(f"torchrun's silence proves nothing: {name}", text, BUG)
+case("torchrun does see it", START + CAUGHT + WORK + torchrun(2), BUG, [2])
+case("torch prefixed it", START + traceback(BUG, 1) + WORK, BUG, [1])
+case("the others lost it", START + CAUGHT + WORK + traceback(CLOSED, top="main"), BUG)
+
+# ---- An error that the script has caught before.
+case("caught again, a step from the end", CAUGHT + steps() + CAUGHT + steps(5, 1))
+case("caught again, and no step", CAUGHT + steps() + CAUGHT, BUG)
+
+# ---- A subprocess's traceback, and then a rank's own.
+OWN = traceback(BUG, 0) + torchrun(0)
+case("a subprocess, and then a bug", CHILD + OWN, BUG, [0], says="had printed NameError")
+case("a subprocess, and then rich's frames", CHILD + OWN.replace("<module>", "main", 1), BUG, [0])
+RELAYED = "subprocess.CalledProcessError: Command 'task' returned non-zero exit status 1."
+case(
+    "the rank checks its subprocess", CHILD + traceback(RELAYED, 0) + torchrun(0), "NameError", [0]
+)
+
+# ---- A batch script says that the job finished, whatever happened.
+DONE = "Job finished at Wed Mar  4 10:00:09 UTC 2026\n"
+SPAWNED = traceback(BUG, top="work").replace(
+    ":\n", ':\n  File "<string>", line 1, in <module>\n', 1
+)
+case("a spawned rank, and a last word", label("[rank3]: ", SPAWNED) + DONE, BUG, [3])
+VICTIM = traceback(CLOSED, top="main")
+case("a lost peer, and a last word", steps() + VICTIM + DONE, "peer", [], "connection_closed")
+case("a lost peer, and the job goes on", VICTIM + steps(5, 1) + DONE)
