@@ -4,7 +4,8 @@ window.rbrLogCaught = (tools, is, origin) => {
   "use strict";
 
   const { RE } = tools;
-  const [LAST_LINES, COUNTED, SAID, NEAR, NONE, UNCAUGHT] = [200, 5, 3, 12, 0, 1];
+  const [LAST_LINES, COUNTED, SAID, NEAR] = [200, 5, 3, 12];
+  const [NONE, UNCAUGHT, LOGGED] = [0, 1, 2];
 
   function unreported(others, everything, errors) {
     const launched = new Set(everything.filter(is("agent")).map((event) => event.file));
@@ -68,5 +69,27 @@ window.rbrLogCaught = (tools, is, origin) => {
     return errors.every(printed) && !grave && inAll(records, errors, worksOn);
   }
 
-  return { gotOver, wasWatched };
+  // ---- The twin of excuses.py.
+
+  function straysOf(events) {
+    const errors = events.filter((e) => e.role === "cause" && e.raised && e.place && e.doubt <= LOGGED);
+    const first = events.find((event) => event.fields.launcher === "torchrun");
+    const fatal = first && errors.find((event) => event.rank === first.rank && event.labels.rank);
+    if (!fatal || RE.relays.test(fatal.message)) return [];
+    const bare = errors.filter((e) => !Object.keys(e.labels).length && e.rank === null && !e.threaded && e.doubt === UNCAUGHT);
+    return bare.filter((e) => e.file === fatal.file && e.line < fatal.line);
+  }
+
+  function tidiedUp({ finish }, events) {
+    const after = events.filter((event) => event.doubt < LOGGED);
+    const cancelled = after.some((e) => e.fields.launcher === "step") || (after.length && after.every((e) => e.fields.launcher === "shell"));
+    return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && finish && finish < after[0].line && after[0].line <= finish + 5;
+  }
+
+  function finishedAnyway({ name, finish }, events, finished) {
+    const own = RE.file_local.test(name) && finished.has(name.replace(RE.stream, ""));
+    return own && !finish && events.every((e) => e.raised && e.doubt !== NONE && !e.labels.rank);
+  }
+
+  return { gotOver, wasWatched, straysOf, tidiedUp, finishedAnyway };
 };

@@ -12,7 +12,8 @@ window.rbrLogJob = (tools) => {
   const UNITS = [0, 31, 24, 60, 60];
   const time = (event) => RE.time.exec(event.text)?.slice(1).reduce((sum, part, i) => sum * UNITS[i] + +part, 0) ?? 0;
   const origin = ({ place, message }) => `${place}\n${message.split(":")[0]}`;
-  const [attempts, { gotOver, wasWatched }] = [window.rbrLogAttempts(tools, is, source, time, origin), window.rbrLogCaught(tools, is, origin)];
+  const attempts = window.rbrLogAttempts(tools, is, source, time, origin);
+  const { gotOver, wasWatched, straysOf, tidiedUp, finishedAnyway } = window.rbrLogCaught(tools, is, origin);
   const before = (a, b) => (a.file === b.file ? a.line < b.line : 0 < time(a) && time(a) < time(b));
   const earliest = (events) => events.reduce((first, event) => (!first || before(event, first) ? event : first), null);
   const ranksOf = (events) => [...new Set(events.map((e) => e.rank).filter((r) => r !== null))].sort((a, b) => a - b);
@@ -41,26 +42,6 @@ window.rbrLogJob = (tools) => {
       if (event.fields.code === "0" || closed.has(process(event))) event.role = "closed";
       else if (entry) [event.role, event.entry] = [DATA.roles[entry], entry];
     }
-  }
-
-  function straysOf(events) {
-    const errors = events.filter((e) => e.role === "cause" && e.raised && e.place && e.doubt <= LOGGED);
-    const [first] = failures(events);
-    const fatal = first && errors.find((event) => event.rank === first.rank && event.labels.rank);
-    if (!fatal || RE.relays.test(fatal.message)) return [];
-    const bare = errors.filter((e) => !Object.keys(e.labels).length && e.rank === null && !e.threaded && e.doubt === UNCAUGHT);
-    return bare.filter((e) => e.file === fatal.file && e.line < fatal.line);
-  }
-
-  function tidiedUp({ finish }, events) {
-    const after = events.filter((event) => event.doubt < LOGGED);
-    const cancelled = after.some((e) => e.fields.launcher === "step") || (after.length && after.every((e) => e.fields.launcher === "shell"));
-    return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && finish && finish < after[0].line && after[0].line <= finish + 5;
-  }
-
-  function finishedAnyway({ name, finish }, events, finished) {
-    const own = RE.file_local.test(name) && finished.has(name.replace(RE.stream, ""));
-    return own && !finish && events.every((e) => e.raised && e.doubt !== NONE && !e.labels.rank);
   }
 
   function withoutCopies(logs) {

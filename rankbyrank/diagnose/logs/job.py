@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rankbyrank.diagnose.logs import attempts, ranks
+from rankbyrank.diagnose.logs import attempts, excuses, ranks
 from rankbyrank.diagnose.logs.caught import got_over, was_watched
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record
 from rankbyrank.diagnose.logs.rules import DATA, RE
@@ -42,7 +42,7 @@ def assemble(records: Sequence[Record]) -> Job:
     now, earlier, passed, chained = list[Event](), list[Event](), list[Event](), False
     for record, facts in logs:
         events = [event for event in facts if event.role not in _FACTS]
-        if _tidied_up(record, events) or _finished_anyway(record, events, finished):
+        if excuses.tidied_up(record, events) or excuses.finished_anyway(record, events, finished):
             continue
         start = attempts.last_start(record, events, facts, again)
         chained |= start.chained
@@ -65,7 +65,7 @@ def assemble(records: Sequence[Record]) -> Job:
             now, caught = [], [event for event in errors if event.role == "cause"]
     if now and was_watched(records, everything, errors):
         now, caught = [], errors
-    strays = _strays(now)
+    strays = excuses.strays(now)
     now = [event for event in now if id(event) not in strays]
     skimmed = any(record.skimmed for record in records)
     launched = [
@@ -142,40 +142,6 @@ def _read_signals(events: list[Event]) -> None:
             event.role, event.entry = DATA["roles"][entry], entry
         elif event.role == "signal":
             event.role, event.entry = "stop", "terminated"
-
-
-def _strays(events: list[Event]) -> set[int]:
-    """The ids of tracebacks that ended no rank, since torch prefixed the one that did.
-
-    A subprocess printed them, or a handler. They stay if the rank then says that a command failed.
-    """
-    first = next(iter(failures(events)), None)
-    errors = [e for e in events if e.role == "cause" and e.place and e.raised]
-    errors = [event for event in errors if event.doubt <= Doubt.LOGGED]
-    own = (e for e in errors if first and e.rank == first.rank and "rank" in e.labels)
-    if not (fatal := next(own, None)) or RE.relays.search(fatal.message):
-        return set()
-    bare = [e for e in errors if not e.labels and e.rank is None and not e.threaded]
-    bare = [event for event in bare if event.doubt == Doubt.UNCAUGHT]
-    return {id(e) for e in bare if e.file == fatal.file and e.line < fatal.line}
-
-
-def _tidied_up(record: Record, events: list[Event]) -> bool:
-    """What ran beside the training, such as a monitor, is stopped when that is done."""
-    after = [event for event in events if event.doubt < Doubt.LOGGED]
-    by = [event.fields.get("launcher") for event in after]
-    return (
-        ("step" in by or set(by) == {"shell"})
-        and all(event.role in ("stop", "summary") and not event.raised for event in after)
-        and 0 < record.finish < after[0].line <= record.finish + 5
-    )
-
-
-def _finished_anyway(record: Record, events: list[Event], finished: set[str]) -> bool:
-    """In torchrun's --log-dir, a rank's own standard output says that it got to its end."""
-    own = RE.file_local.search(record.name) and RE.stream.sub("", record.name) in finished
-    printed = all(e.raised and e.doubt != Doubt.NONE and "rank" not in e.labels for e in events)
-    return bool(own) and printed and not record.finish
 
 
 def _without_copies(logs: list[_Log]) -> list[_Log]:

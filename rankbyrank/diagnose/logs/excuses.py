@@ -1,0 +1,38 @@
+"""Finds what looks like the end of a rank, but was that of a helper or a subprocess."""
+
+from rankbyrank.diagnose.logs.events import Doubt, Event, Record
+from rankbyrank.diagnose.logs.rules import RE
+
+
+def strays(events: list[Event]) -> set[int]:
+    """The ids of tracebacks that ended no rank, since torch prefixed the one that did.
+
+    A subprocess printed them, or a handler. They stay if the rank then says that a command failed.
+    """
+    first = next((e for e in events if e.fields.get("launcher") == "torchrun"), None)
+    errors = [e for e in events if e.role == "cause" and e.place and e.raised]
+    errors = [event for event in errors if event.doubt <= Doubt.LOGGED]
+    own = (e for e in errors if first and e.rank == first.rank and "rank" in e.labels)
+    if not (fatal := next(own, None)) or RE.relays.search(fatal.message):
+        return set()
+    bare = [e for e in errors if not e.labels and e.rank is None and not e.threaded]
+    bare = [event for event in bare if event.doubt == Doubt.UNCAUGHT]
+    return {id(e) for e in bare if e.file == fatal.file and e.line < fatal.line}
+
+
+def tidied_up(record: Record, events: list[Event]) -> bool:
+    """What ran beside the training, such as a monitor, is stopped when that is done."""
+    after = [event for event in events if event.doubt < Doubt.LOGGED]
+    by = [event.fields.get("launcher") for event in after]
+    return (
+        ("step" in by or set(by) == {"shell"})
+        and all(event.role in ("stop", "summary") and not event.raised for event in after)
+        and 0 < record.finish < after[0].line <= record.finish + 5
+    )
+
+
+def finished_anyway(record: Record, events: list[Event], finished: set[str]) -> bool:
+    """In torchrun's --log-dir, a rank's own standard output says that it got to its end."""
+    own = RE.file_local.search(record.name) and RE.stream.sub("", record.name) in finished
+    printed = all(e.raised and e.doubt != Doubt.NONE and "rank" not in e.labels for e in events)
+    return bool(own) and printed and not record.finish
