@@ -1,11 +1,5 @@
 """What the error index advises beside its programs: each mistake is made, diagnosed and mended."""
 
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from support import write_page
 
@@ -13,7 +7,6 @@ from rankbyrank.diagnose.logs import diagnose_logs
 
 pytestmark = pytest.mark.repeat
 
-ERRORS = Path(__file__).parents[2] / "source" / "errors"
 PRELUDE = """
 import copy
 from torch import nn
@@ -201,40 +194,3 @@ def test_the_advice_mends_the_mistake(entry, advice, code, wrong, right, runner,
     first = diagnose_logs(broken.logs()).findings[0]
     assert first.entry == entry and advice in first.advice, first
     assert not fixed.fault, fixed.fault.message
-
-
-def test_ddp_runs_under_detail_with_the_line_that_the_index_gives(runner, tmp_path):
-    page = (ERRORS / "collective_mismatch.md").read_text("utf-8")
-    line = re.search(r"`(dist\.Logger.*)`", page)[1]
-    code = f"""{PRELUDE}{line}
-dist.set_debug_level(dist.DebugLevel.DETAIL)
-group = dist.new_group()
-DDP(net, process_group=group)(x).sum().backward()
-dist.all_reduce(torch.ones(1 + rank), group=group)
-"""
-    result = runner.run(write_page(tmp_path, code))
-    assert "Detected mismatch between collectives" in result.fault.message
-
-
-def test_info_names_the_parameters_that_got_no_gradient(runner, tmp_path):
-    code = f"{PRELUDE}dist.set_debug_level(dist.DebugLevel.INFO)\n{SHRINKING.format('init_sync')}"
-    result = runner.run(write_page(tmp_path, code))
-    assert "1.bias" in result.fault.message
-
-
-@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() == 1, reason="counts Linux's threads")
-def test_omp_num_threads_keeps_torch_and_numpy_from_starting_threads():
-    code = (
-        "import os, numpy, torch; x = torch.ones(999, 999); x @ x + x; x.numpy() @ x.numpy();"
-        "print(len(os.listdir('/proc/self/task')))"
-    )
-    clean = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
-    few, more = (
-        int(
-            subprocess.check_output(
-                [sys.executable, "-c", code], env=clean | {"OMP_NUM_THREADS": n}
-            )
-        )
-        for n in "12"
-    )
-    assert few < more

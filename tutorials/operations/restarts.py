@@ -205,7 +205,8 @@ assert numbers("step", second) == [*range(8, 14), *range(11, 25)], second
 #     The command sets ``TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1``, and so should yours.
 #     Without it, a new rank may read a dead rank's address from the :term:`store`, and
 #     :doc:`fail to connect </errors/restart_cannot_connect>`. That depends on timing,
-#     so a test can pass by luck.
+#     so a test can pass by luck. The variable needs ``--standalone`` or
+#     ``--rdzv-backend c10d``.
 #
 # Check it against one process
 # ----------------------------

@@ -1,0 +1,171 @@
+"""What the error index states in its prose, where no program on the page shows it."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import write_page
+
+pytestmark = pytest.mark.repeat
+
+ERRORS = Path(__file__).parents[2] / "source" / "errors"
+PRELUDE = """
+import io, pathlib, time, warnings
+import numpy as np
+import torch.distributed.checkpoint as dcp
+from pytest import raises
+from torch import nn
+from torch.distributed.checkpoint.state_dict import *
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+net, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(2, 2)
+def saved(value):
+    torch.save(value, file := io.BytesIO())
+    return io.BytesIO(file.getvalue())
+"""
+QUIET = re.search(r"`(dist\.Logger.*)`", (ERRORS / "collective_mismatch.md").read_text("utf-8"))[1]
+CLAIMS = {
+    "collective_mismatch: DDP runs under DETAIL": f"""
+{QUIET}
+dist.set_debug_level(dist.DebugLevel.DETAIL)
+group = dist.new_group()
+DDP(net, process_group=group)(x).sum().backward()
+with raises(RuntimeError, match="Detected mismatch between collectives"):
+    dist.all_reduce(torch.ones(1 + rank), group=group)
+""",
+    "unused_parameters: INFO gives the names": """
+dist.set_debug_level(dist.DebugLevel.INFO)
+net.forward = lambda x: net[0](x)
+model = DDP(net)
+model(x).sum().backward()
+with raises(RuntimeError, match="1.bias"):
+    model(x)
+""",
+    "not_finite: buffers keep a NaN until they are copied back": """
+model = DDP(nn.BatchNorm1d(2))
+kept = [buffer.clone() for buffer in model.buffers()]
+model(x * torch.nan).sum().backward()
+assert model.module.eval()(x).isnan().all()
+for buffer, old in zip(model.buffers(), kept):
+    buffer.copy_(old)
+assert model.module(x).isfinite().all()
+""",
+    "abort_at_exit: a callback can be waited for": """
+done = []
+future = dist.all_reduce(x, async_op=True).get_future()
+future.then(lambda _: (time.sleep(0.2), done.append(1))).wait()
+assert done
+""",
+    "fsdp1_frozen: DDP takes a gradient's gradient": """
+model, x = DDP(net), (x + rank).requires_grad_()
+y = model(x).square().sum()
+(y + torch.autograd.grad(y, x, create_graph=True)[0].square().sum()).backward()
+dist.broadcast(first := net[0].weight.grad.clone(), src=0)
+assert first.equal(net[0].weight.grad)
+""",
+    "checkpoint_key: a parameter with no state": """
+net[1].requires_grad_(False)
+adam = torch.optim.Adam(net.parameters())
+dcp.save({"optim": get_optimizer_state_dict(net, adam)}, checkpoint_id=FOLDER + "/c")
+net[1].requires_grad_(True)
+state = {"optim": get_optimizer_state_dict(net, torch.optim.Adam(net.parameters()))}
+with raises(dcp.CheckpointException, match="Missing key in checkpoint state_dict: optim.state.1"):
+    dcp.load(state, checkpoint_id=FOLDER + "/c")
+planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+dcp.load(state, checkpoint_id=FOLDER + "/c", planner=planner)
+""",
+    "checkpoint_path: only overwrite=False refuses": """
+for _ in range(2):
+    dcp.save({"x": x}, storage_writer=dcp.FileSystemWriter(FOLDER + "/c"))
+with raises(dcp.CheckpointException, match="already exists"):
+    dcp.save({"x": x}, storage_writer=dcp.FileSystemWriter(FOLDER + "/c", overwrite=False))
+""",
+    "state_dict_mismatch: whole tensors into shards": """
+whole = {key: torch.ones_like(value) for key, value in net.state_dict().items()}
+fully_shard(net, mesh=dist.init_device_mesh("cpu", (2,)))
+set_model_state_dict(net, whole, options=StateDictOptions(full_state_dict=True))
+assert net[0].weight.full_tensor().equal(x)
+""",
+    "weights_only: a NumPy value, and a path": """
+with torch.serialization.safe_globals([np._core.multiarray.scalar, np.dtype, np.dtypes.Float64DType]):
+    assert torch.load(saved(np.float64(3))) == 3
+with raises(Exception, match="Weights only load failed"):
+    torch.load(saved({"out": pathlib.Path("out")}))
+""",
+    "module_prefix: compiled and wrapped": """
+for model in (torch.compile(DDP(net)), DDP(torch.compile(net))):
+    assert get_model_state_dict(model).keys() == net.state_dict().keys()
+""",
+    "half_written: files that are no checkpoints": """
+for data, message in ((b"version https", "operand 118"), (b"<!doctype html>", "operand 60")):
+    with raises(Exception, match=message):
+        torch.load(io.BytesIO(data))
+with raises(EOFError):
+    torch.load(io.BytesIO())
+""",
+}
+
+
+@pytest.mark.parametrize("claim", CLAIMS)
+def test_the_claim_holds(claim, runner, tmp_path):
+    result = runner.run(write_page(tmp_path, f"{PRELUDE}{CLAIMS[claim]}dist.barrier()\n"))
+    assert not result.fault, result.fault.message
+
+
+def torchrun(*arguments, **variables):
+    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
+    command += [*arguments, "--no-python", "env"]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="runs env")
+@pytest.mark.parametrize(("backend", "shared"), [("static", True), ("c10d", False)])
+def test_the_static_rendezvous_shares_its_store_whatever_is_set(backend, shared):
+    flags = "--rdzv-backend", backend, "--rdzv-endpoint", "127.0.0.1:0"
+    done = torchrun(*flags, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    assert f"TORCHELASTIC_USE_AGENT_STORE={shared}" in done.stdout, done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="runs env")
+def test_the_endpoint_s_port_wins():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = str(busy.getsockname()[1])
+        done = torchrun("--rdzv-endpoint", "127.0.0.1:0", "--master-port", port)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_fork_on_one_thread_runs_after_its_parent_used_several():
+    code = """
+import torch, torch.multiprocessing as mp
+torch.set_num_threads(2)
+x = torch.ones(512, 512)
+(x @ x).relu()
+def work(rank):
+    torch.set_num_threads(1)
+    (x @ x).relu()
+mp.start_processes(work, nprocs=2, start_method="fork")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() == 1, reason="counts Linux's threads")
+def test_omp_num_threads_keeps_torch_and_numpy_from_starting_threads():
+    code = (
+        "import os, numpy, torch; x = torch.ones(999, 999); x @ x + x; x.numpy() @ x.numpy();"
+        "print(len(os.listdir('/proc/self/task')))"
+    )
+    clean = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
+    few, more = (
+        int(
+            subprocess.check_output(
+                [sys.executable, "-c", code], env=clean | {"OMP_NUM_THREADS": n}
+            )
+        )
+        for n in "12"
+    )
+    assert few < more
