@@ -91,7 +91,8 @@ set_model_state_dict(net, whole, options=StateDictOptions(full_state_dict=True))
 assert net[0].weight.full_tensor().equal(x)
 """,
     "weights_only: a NumPy value, and a path": """
-with torch.serialization.safe_globals([np._core.multiarray.scalar, np.dtype, np.dtypes.Float64DType]):
+allowed = [np._core.multiarray.scalar, np.dtype, np.dtypes.Float64DType]
+with torch.serialization.safe_globals(allowed):
     assert torch.load(saved(np.float64(3))) == 3
 with raises(Exception, match="Weights only load failed"):
     torch.load(saved({"out": pathlib.Path("out")}))
