@@ -95,6 +95,10 @@ window.rbrLogHangs = (tools, jobs) => {
     if (!calls.length || calls.length < job.world || calls.some((event) => RE.point_to_point.test(event.call))) return null;
     const [most] = groupBy(calls, (event) => event.call).sort((a, b) => b.length - a.length);
     const odd = calls.filter((event) => event.call !== most[0].call);
+    if (odd.length >= most.length && calls.every(is("wait"))) {
+      const [ours, theirs] = [odd[0], most[0]].map(({ call, place }) => call + (place ? ` at ${place}` : ""));
+      return hang(say("split", { odd: ours, call: theirs }), "gloo_timeout", [], [odd[0], most[0]], "odd_cause");
+    }
     if (!odd.length || odd.length >= most.length) return null;
     const words = { who: title(name(ranksOf(odd))), others: name(ranksOf(most)), odd: odd[0].call, call: most[0].call };
     return hang(say("other_call", words), "gloo_timeout", ranksOf(odd), [...odd.slice(0, 3), ...most.slice(0, 2)], "odd_cause");

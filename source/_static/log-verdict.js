@@ -101,6 +101,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       if (ranks.length) summary += say(blameless ? "outvoted" : "named", { who: name(ranks) });
     }
     summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, same, ranks);
+    if (lead.labels.local && same.length === 1 && job.events.some((e) => RE.spawn_wrapper.test(e.message))) summary += say("spawned");
     const onlyPrinted = likely.every((e) => e.doubt >= LOGGED && e.role === "cause");
     const unseen = job.launched.length && job.launched.every(is("agent")) && !Object.keys(lead.labels).length;
     if ((onlyPrinted || unseen) && lead.place && !lead.delayed && !job.caught.length) summary += say("maybe_caught");

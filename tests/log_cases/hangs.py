@@ -394,3 +394,20 @@ IN_GLOO = WORLD + watchdog(but(4)) + traceback(CLOSED, 4) + END
 case(
     "a rank that was in gloo had not joined NCCL's call", IN_GLOO, "Watchdog", [4], "nccl_watchdog"
 )
+TWO = "world size 2\n" + failed_in("barrier", GLOO, 1)
+case(
+    "two ranks in two calls",
+    TWO + failed_in("all_reduce", GLOO, 0),
+    GLOO,
+    [],
+    "gloo_timeout",
+    says="barrier at /home/me/fit.py:41 and all_reduce at",
+)
+case(
+    "the second of two ranks comes too late",
+    TWO + failed_in("all_reduce", CLOSED, 0),
+    GLOO,
+    [],
+    "slow_rank_0",
+    says="Rank 1 raised",
+)

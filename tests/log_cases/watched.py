@@ -16,6 +16,7 @@ WORK = log("wrote shard a", "wrote shard b")
 for name, error in {"a subprocess": CHILD, "a handler": CAUGHT, "no frames": f"{OOM}\n"}.items():
     case(f"torchrun sees no failure: {name}", START + error + WORK)
 case("torchrun sees no failure: twice", START + CAUGHT + WORK + CAUGHT + log("wrote the index"))
+case("torchrun sees no failure: tags", START + CHILD + "[eval] 4 passed\n[eval] 5 passed\n")
 case("torchrun sees no failure: plain lines", START + CHILD + "scored another answer\n" * 15)
 for name, text in {
     "no torchrun": CAUGHT + WORK,
@@ -54,3 +55,7 @@ case("a spawned rank, and a last word", label("[rank3]: ", SPAWNED) + DONE, BUG,
 VICTIM = traceback(CLOSED, top="main")
 case("a lost peer, and a last word", steps() + VICTIM + DONE, "peer", [], "connection_closed")
 case("a lost peer, and the job goes on", VICTIM + steps(5, 1) + DONE)
+
+SPAWN = "torch.multiprocessing.spawn.ProcessRaisedException: \n\n"
+SPAWN += "-- Process 1 terminated with the following error:\n"
+case("mp.spawn shows one", traceback(SPAWN) + traceback(BUG, top="_wrap"), BUG, [1], says="alike")

@@ -90,6 +90,8 @@ def finding(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
     if not ranks and (ranks := blame.outvoted(job, same) if blameless else blame.named(same)):
         summary += say("outvoted" if blameless else "named", who=name(ranks))
     summary += say("first_out") if guessed and ranks else _if_local(job, same, ranks)
+    spawned = any(RE.spawn_wrapper.search(event.message) for event in job.events)
+    summary += say("spawned") if spawned and "local" in lead.labels and len(same) == 1 else ""
     only_printed = all(event.doubt >= Doubt.LOGGED and event.role == "cause" for event in likely)
     unseen = {event.role for event in job.launched} == {"agent"} and not lead.labels
     doubted = (only_printed or unseen) and lead.place and not (lead.delayed or job.caught)

@@ -179,6 +179,10 @@ def _elsewhere(job: Job) -> Hang | None:
         return None
     ((usual, count),) = Counter(event.call for event in calls).most_common(1)
     most, odd = ([e for e in calls if (e.call == usual) == same] for same in (True, False))
+    if len(odd) >= count and all(event.role == "wait" for event in calls):
+        ours, theirs = (e.call + (f" at {e.place}" if e.place else "") for e in (odd[0], most[0]))
+        summary = say("split", odd=ours, call=theirs)
+        return Hang(summary, "gloo_timeout", [], [odd[0], most[0]], "odd_cause")
     if not 0 < len(odd) < count:
         return None
     words = {"others": name(ranks_of(most)), "odd": odd[0].call, "call": usual}
