@@ -14,15 +14,21 @@ pytestmark = pytest.mark.repeat
 
 ERRORS = Path(__file__).parents[2] / "source" / "errors"
 PRELUDE = """
-import io, pathlib, time, warnings
+import io, pathlib, time
 import numpy as np
 import torch.distributed.checkpoint as dcp
 from pytest import raises
 from torch import nn
 from torch.distributed.checkpoint.state_dict import *
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.parallel import DistributedDataParallel as DDP
 net, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(2, 2)
+mesh = dist.init_device_mesh("cpu", (2,))
+def agree(tensor):
+    dist.all_gather(both := [torch.empty_like(tensor) for _ in range(2)], tensor.detach())
+    return torch.equal(*both)
 def saved(value):
     torch.save(value, file := io.BytesIO())
     return io.BytesIO(file.getvalue())
@@ -64,8 +70,7 @@ assert done
 model, x = DDP(net), (x + rank).requires_grad_()
 y = model(x).square().sum()
 (y + torch.autograd.grad(y, x, create_graph=True)[0].square().sum()).backward()
-dist.broadcast(first := net[0].weight.grad.clone(), src=0)
-assert first.equal(net[0].weight.grad)
+assert agree(net[0].weight.grad)
 """,
     "checkpoint_key: a parameter with no state": """
 net[1].requires_grad_(False)
@@ -86,7 +91,7 @@ with raises(dcp.CheckpointException, match="already exists"):
 """,
     "state_dict_mismatch: whole tensors into shards": """
 whole = {key: torch.ones_like(value) for key, value in net.state_dict().items()}
-fully_shard(net, mesh=dist.init_device_mesh("cpu", (2,)))
+fully_shard(net, mesh=mesh)
 set_model_state_dict(net, whole, options=StateDictOptions(full_state_dict=True))
 assert net[0].weight.full_tensor().equal(x)
 """,
@@ -100,6 +105,99 @@ with raises(Exception, match="Weights only load failed"):
     "module_prefix: compiled and wrapped": """
 for model in (torch.compile(DDP(net)), DDP(torch.compile(net))):
     assert get_model_state_dict(model).keys() == net.state_dict().keys()
+""",
+    "never_update: a forward pass leaves the root gathered": """
+fully_shard(net[0], mesh=mesh), fully_shard(net, mesh=mesh)
+with torch.no_grad():
+    net(x)
+assert not isinstance(net[1].weight, DTensor)
+net.reshard()
+assert isinstance(net[1].weight, DTensor)
+""",
+    "experts_overwritten: a checkpoint keeps one tensor for each name": """
+state = {"expert": x * rank, f"expert{rank}": x * rank}
+dcp.save(state, checkpoint_id=FOLDER + "/c")
+state[f"expert{rank}"].fill_(9)
+dcp.load(state, checkpoint_id=FOLDER + "/c")
+assert agree(state["expert"]) and state[f"expert{rank}"].equal(x * rank)
+""",
+    "experts_overwritten: clipping": """
+shared, expert = net[0].weight, net[1].weight
+for alone in (True, False):
+    shared.grad, expert.grad = x.clone(), x * (1 + rank)
+    if alone:
+        nn.utils.clip_grad_norm_([shared, expert], 1)
+    else:
+        dist.all_reduce(square := expert.grad.square().sum())
+        norm = (square + shared.grad.square().sum()).sqrt()
+        nn.utils.clip_grads_with_norm_([shared, expert], 1, norm)
+    assert agree(shared.grad) != alone
+""",
+    "inplace_operation: DDP averages one backward pass": """
+model = DDP(net)
+y = model(x + rank)
+y.sum().backward(retain_graph=True)
+assert agree(net[0].weight.grad)
+y.sum().backward()
+assert not agree(net[0].weight.grad)
+""",
+    "still_on_meta: a shared seed makes the shards alike": """
+for seed, alike in ((0, True), (rank, False)):
+    layer = fully_shard(nn.Linear(2, 2, device="meta"), mesh=mesh).to_empty(device="cpu")
+    torch.manual_seed(seed)
+    layer.reset_parameters()
+    assert agree(layer.weight.to_local()) == alike
+""",
+    "grad_scaler: under FSDP1 only its own scaler keeps the ranks in step": """
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+model = FSDP(net, device_id=x.device)
+sgd = torch.optim.SGD(model.parameters())
+for kind in (torch.amp.GradScaler, ShardedGradScaler):
+    scaler = kind("cpu")
+    sgd.zero_grad()
+    scaler.scale(model(x).sum()).backward()
+    next(model.parameters()).grad[0] = torch.inf if rank else 0
+    scaler.step(sgd), scaler.update()
+    assert agree(torch.tensor(scaler.get_scale())) == (kind is ShardedGradScaler)
+""",
+    "checkpoint_options: a broadcast from rank 0, in two calls": """
+fully_shard(net, mesh=mesh)
+adam, other = (torch.optim.Adam(net.parameters(), lr) for lr in (0.5, 0.1))
+options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+weights, state = get_state_dict(net, adam, options=options)
+options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+set_model_state_dict(net, weights, options=options)
+set_optimizer_state_dict(net, other, state, options=options)
+assert other.param_groups[0]["lr"] == 0.5
+""",
+    "fsdp1_flat_weight: inner wrappers gather for themselves": """
+net[0] = FSDP(net[0], device_id=x.device)
+model = FSDP(net, device_id=x.device)
+with torch.no_grad():
+    expected = model(x)
+    with FSDP.summon_full_params(model, writeback=False, recurse=False):
+        assert net(x).equal(expected)
+""",
+    "mixed_dtensor: clipping under tensor parallelism": """
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+parallelize_module(net[0], mesh, ColwiseParallel(output_layouts=Replicate()))
+net(x).sum().backward()
+groups = [list(layer.parameters()) for layer in net]
+split, plain = (nn.utils.get_total_norm([p.grad for p in group]) for group in groups)
+for group in groups:
+    nn.utils.clip_grads_with_norm_(group, 0.1, (split.full_tensor() ** 2 + plain**2).sqrt())
+whole = [p.grad.full_tensor() for p in groups[0]] + [p.grad for p in groups[1]]
+assert abs(nn.utils.get_total_norm(whole) - 0.1) < 1e-4
+torch.optim.Adam([{"params": group} for group in groups], foreach=True).step()
+""",
+    "matmul_dtypes: BatchNorm with no policy": """
+net.insert(1, fully_shard(nn.BatchNorm1d(2), mesh=mesh))
+fully_shard(net, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))(x).sum().backward()
+""",
+    "mixed_dtypes: a policy casts a layer's inputs": """
+net[0].bfloat16()
+fully_shard(net[1], mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float32))
+fully_shard(net, mesh=mesh)(x.bfloat16()).sum().backward()
 """,
     "half_written: files that are no checkpoints": """
 for data, message in ((b"version https", "operand 118"), (b"<!doctype html>", "operand 60")):
