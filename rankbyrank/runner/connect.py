@@ -1,7 +1,9 @@
 """The tutorials' choice of device, for the package's own jobs. ``rankbyrank sync`` writes it."""
 
 # sphinx_gallery_shared = ["connect"]
+import atexit
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -29,5 +31,6 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device

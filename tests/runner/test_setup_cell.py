@@ -1,6 +1,8 @@
 """The setup cell's choice of device, with stand-ins for the GPUs."""
 
+import os
 import re
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -69,8 +71,9 @@ def job(*nodes, per_node=4):
         torch, say = machine(**nodes[node]), mock.Mock()
         dist = torch.distributed
         dist.rendezvous.return_value = iter([(store, rank, size)])
-        os = mock.Mock(environ={"LOCAL_RANK": str(index), "LOCAL_WORLD_SIZE": str(per_node)})
-        names = {"os": os, "torch": torch, "dist": dist, "print": say}
+        fake = mock.Mock(environ={"LOCAL_RANK": str(index), "LOCAL_WORLD_SIZE": str(per_node)})
+        names = {"os": fake, "torch": torch, "dist": dist, "print": say}
+        names |= {"atexit": mock.Mock(), "time": mock.Mock()}
         exec(CONNECT, names)
         device, call = names["connect"](), dist.init_process_group.call_args
         torch.set_float32_matmul_precision.assert_called_once_with("highest")
@@ -112,3 +115,39 @@ def test_if_one_node_lacks_a_card_all_take_the_cpu():
 
 def test_ranks_that_each_seem_alone_on_one_card_take_it():
     assert {chosen[:2] for chosen in job(*[{"gpus": 1}] * 4, per_node=1)} == {(0, "nccl")}
+
+
+BUSY_AT_EXIT = """
+connect()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))  # holds the group
+busy, leaving = threading.Event(), threading.Event()
+def linger(_):  # in a thread of gloo's
+    busy.set()
+    leaving.wait()
+    time.sleep(0.05)
+    print("done in time", flush=True)
+atexit.register(leaving.set)
+if dist.get_rank() == 0:
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(linger)
+    dist.send(torch.ones(1), dst=1)
+    busy.wait()
+else:
+    dist.recv(torch.ones(1), src=0)
+    dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.repeat
+def test_a_thread_of_gloo_s_gets_to_finish_as_python_exits(tmp_path):
+    imports = "import atexit, os, threading, time, torch, torch.distributed as dist"
+    (script := tmp_path / "job.py").write_text(f"{imports}\n{CONNECT}\n{BUSY_AT_EXIT}")
+    flags = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *flags, script],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0 and "done in time" in done.stdout, done.stderr

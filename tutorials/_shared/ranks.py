@@ -1,6 +1,8 @@
 """What the setup cell of a rank page, and a driver page's job, calls first."""
 
+import atexit
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -28,5 +30,6 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device

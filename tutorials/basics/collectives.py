@@ -23,6 +23,7 @@ Their sum          ``reduce``         ``all_reduce``        ``reduce_scatter``
 # %%
 
 # sphinx_gallery_fold = "Setup: imports, the device and the process group"
+import atexit
 import os
 import time
 from typing import TypeAlias
@@ -53,6 +54,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

@@ -51,6 +51,9 @@ print()
 # It opens every tutorial that runs on several ranks, folded away after this one. You
 # can copy it into your own scripts, with the ``import os`` from above.
 
+import atexit
+import time
+
 import torch
 import torch.distributed as dist
 
@@ -77,6 +80,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 
@@ -101,6 +105,7 @@ device = connect()
 #
 # The precision line is there for this site's checks. It turns off TF32, a faster and
 # coarser way to multiply that :func:`torch.set_float32_matmul_precision` describes.
+# The pause at exit is explained at the end of this page.
 #
 # From here on the code says ``device`` and never "cuda" or "cpu", which is why the same
 # file runs on both.
@@ -249,6 +254,8 @@ torch.testing.assert_close(largest, table.max(dim=0).values)
 # End every script with :func:`torch.distributed.destroy_process_group`. Without it a
 # process can exit while the backend's threads are still at work, and a job that did
 # everything right then :doc:`aborts </errors/abort_at_exit>`, in some runs only.
+# While a model still holds the group, even that call does not wait for gloo's threads.
+# So ``connect`` also has Python pause for a moment before it exits.
 
 dist.destroy_process_group()
 

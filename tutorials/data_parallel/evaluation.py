@@ -16,8 +16,10 @@ Split the test set without it, all-reduce sums and counts, and divide once. Read
 # %%
 
 # sphinx_gallery_fold = "Setup: imports, the device and the process group"
+import atexit
 import copy
 import os
+import time
 from collections import Counter
 from pydoc_data.topics import topics
 
@@ -52,6 +54,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

@@ -26,10 +26,12 @@ every rank. Read :doc:`ddp` first.
 # - **BatchNorm.** Its statistics are those of one rank's rows.
 
 # sphinx_gallery_fold = "Setup: imports, the device and the process group"
+import atexit
 import copy
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -66,6 +68,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

@@ -3,6 +3,7 @@
 torchrun --standalone --nproc-per-node 4 flight_job.py {skip,mismatch,fixed} FOLDER
 """
 
+import atexit
 import os
 import sys
 import time
@@ -88,6 +89,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

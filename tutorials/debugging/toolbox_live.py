@@ -3,6 +3,7 @@
 It stalls until you create a file named ``data_ready`` in its working directory.
 """
 
+import atexit
 import faulthandler
 import os
 import signal
@@ -49,6 +50,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

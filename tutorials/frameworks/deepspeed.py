@@ -19,6 +19,7 @@ downloads nothing.
 # %%
 
 # sphinx_gallery_fold = "Setup: imports, the device and the process group"
+import atexit
 import contextlib
 import copy
 import io
@@ -28,6 +29,7 @@ import shutil
 import sys
 import tempfile
 import textwrap
+import time
 import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -62,6 +64,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

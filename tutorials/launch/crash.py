@@ -1,5 +1,6 @@
 """Rank 1 meets a bad batch while rank 0 is busy."""
 
+import atexit
 import os
 import time
 
@@ -30,6 +31,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

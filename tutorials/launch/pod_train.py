@@ -1,7 +1,9 @@
 """Fit y = weight * x, saving each step, so that a new set of pods can carry on."""
 
+import atexit
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -30,6 +32,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

@@ -1,9 +1,11 @@
 """Fit y = weight * x on several ranks. Any launcher can start this file."""
 
+import atexit
 import json
 import os
 import socket
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -32,6 +34,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

@@ -4,6 +4,7 @@ It keeps ``checkpoint.pt`` in its working directory. To rehearse, set PREEMPT_AT
 KILL_AT to a step. WORKERS is the number of loader processes for each rank.
 """
 
+import atexit
 import os
 import signal
 import time
@@ -132,6 +133,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

@@ -19,11 +19,13 @@ first. The page needs ``pip install peft transformers``, and its first run downl
 # %%
 
 # sphinx_gallery_fold = "Setup: imports, the device and the process group"
+import atexit
 import logging
 import os
 import random
 import shutil
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -56,6 +58,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

@@ -42,12 +42,14 @@ Read :doc:`../data_parallel/ddp` and :doc:`../fsdp/fully_shard` first.
 # them. :doc:`../scaling/choose` helps you to pick, and ``--help`` lists the rest.
 
 # sphinx_gallery_fold = "Setup: imports, the device and the process group"
+import atexit
 import contextlib
 import difflib
 import io
 import logging
 import os
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -78,6 +80,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

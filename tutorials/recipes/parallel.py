@@ -1,9 +1,11 @@
 """Spreads the model over the ranks, from outside. To adapt: PLAN, split, Pipeline."""
 
+import atexit
 import contextlib
 import functools
 import math
 import os
+import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable
@@ -48,6 +50,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

@@ -16,9 +16,11 @@ rank holds and sends.
 # %%
 
 # sphinx_gallery_fold = "Setup: imports, the device and the process group"
+import atexit
 import copy
 import math
 import os
+import time
 import warnings
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -52,6 +54,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 

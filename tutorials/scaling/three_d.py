@@ -19,10 +19,12 @@ span all of them. Read :doc:`../fsdp/fully_shard`, :doc:`../pipeline/splitting` 
 # %%
 
 # sphinx_gallery_fold = "Setup: imports, the device and the process group"
+import atexit
 import copy
 import logging
 import os
 import tempfile
+import time
 import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -56,6 +58,7 @@ def connect() -> torch.device:
     device = torch.device("cpu" if problem else index)
     backend, why = ("gloo", problem) if problem else ("nccl", "a GPU for each rank")
     dist.init_process_group(backend, device_id=None if problem else device)
+    atexit.register(time.sleep, 0.1)  # gloo's threads abort if Python exits first
     print(f"using {device} and {backend}: {why}\n", end="")
     return device
 
