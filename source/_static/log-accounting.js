@@ -21,7 +21,7 @@ window.rbrLogAccounting = (tools) => {
     const numbered = record.tail.split("\n").map((row, i, rows) => ({ number: record.end - rows.length + 1 + i, text: tools.lastDrawn(row) }));
     const { number, text, state, code } = fromTable(numbered) ?? matching(numbered, RE.job_state).at(-1) ?? { state: "" };
     const part = DATA.states[state.slice(0, SHOWN)];
-    if (state === "COMPLETED") record.finish = Math.max(record.finish, number);
+    if (state === "COMPLETED") Object.assign(record, { finish: Math.max(record.finish, number), completed: true });
     if (!part) return;
     const progress = record.progress - numbered.filter((row) => row.number > number && RE.progress.test(row.text)).length;
     const fields = code ? { code } : { status: `the state ${state}` };

@@ -80,10 +80,10 @@ window.rbrLogCaught = (tools, is, origin) => {
     return bare.filter((e) => e.file === fatal.file && e.line < fatal.line);
   }
 
-  function tidiedUp({ finish }, events) {
+  function tidiedUp({ finish }, events, completed) {
     const after = events.filter((event) => event.doubt < LOGGED);
     const cancelled = after.some((e) => e.fields.launcher === "step") || (after.length && after.every((e) => e.fields.launcher === "shell"));
-    return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && finish && finish < after[0].line && after[0].line <= finish + 5;
+    return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && (completed || (finish && finish < after[0].line && after[0].line <= finish + 5));
   }
 
   function finishedAnyway({ name, finish }, events, finished) {

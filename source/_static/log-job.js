@@ -62,10 +62,11 @@ window.rbrLogJob = (tools) => {
     const last = most(records.filter((record) => record.progress >= 2 && attempt(record)).map(attempt));
     const again = records.some((record) => attempt(record) < last) || logs.some(([record, all]) => !all.length && attempts.picksUp(record));
     const finished = new Set(records.filter((record) => record.finish).map(({ name }) => name.replace(RE.stream, "")));
+    const completed = records.some((record) => record.completed);
     let [events, earlier, passed, caught, chained] = [[], [], [], [], false];
     for (const [record, all] of logs) {
       const own = all.filter((event) => !is("row", "closed", "agent", "node", "warning")(event));
-      if (tidiedUp(record, own) || finishedAnyway(record, own, finished)) continue;
+      if (tidiedUp(record, own, completed) || finishedAnyway(record, own, finished)) continue;
       const [start, kept] = [attempts.lastStart(record, own, all, again), new Set(attempts.unsurvived(record, own))];
       chained ||= start.chained;
       for (const event of own) {

@@ -1,6 +1,6 @@
 """Slurm's record of a job. The tables' forms are those of sacct 22.05."""
 
-from log_cases.parts import BUG, UNKNOWN, case, steps, traceback
+from log_cases.parts import BUG, UNKNOWN, case, slurm, steps, traceback
 
 
 def table(*rows):
@@ -53,3 +53,13 @@ case(
 SHOWN = "JobId=77 JobName=fit\n   JobState={} Reason=None Dependency=(null)\n"
 case("scontrol: a time limit", steps() + SHOWN.format("TIMEOUT"), "TIMEOUT", [], "time_limit")
 case("scontrol: a running job", steps() + SHOWN.format("RUNNING"))
+STEP = steps() + slurm(what="STEP 77.0")
+case("sacct excuses a cancelled step", {"a": STEP, "b": table(*job("COMPLETED", "CANCELLED"))})
+case(
+    "sacct confirms a cancelled step",
+    {"a": STEP, "b": table(*job("CANCELLED+", "CANCELLED"))},
+    "STEP",
+    [],
+    "job_cancelled",
+    says="through the scheduler",
+)

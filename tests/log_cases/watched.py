@@ -59,3 +59,6 @@ case("a lost peer, and the job goes on", VICTIM + steps(5, 1) + DONE)
 SPAWN = "torch.multiprocessing.spawn.ProcessRaisedException: \n\n"
 SPAWN += "-- Process 1 terminated with the following error:\n"
 case("mp.spawn shows one", traceback(SPAWN) + traceback(BUG, top="_wrap"), BUG, [1], says="alike")
+
+LOGURU = "2026-03-04 10:00:05.100 | INFO     | fit:run:13 - it {} | nll 2.5\n"
+case("loguru's lines are no table", CAUGHT + "".join(map(LOGURU.format, range(50, 56))))

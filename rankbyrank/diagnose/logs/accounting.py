@@ -20,7 +20,7 @@ def add_state(record: Record) -> None:
     for number, found in _from_table(numbered) or stated[-1:]:
         steps = sum(n > number and bool(RE.progress.search(row)) for n, row in numbered)
         if found["state"] == "COMPLETED":
-            record.finish = max(record.finish, number)
+            record.finish, record.completed = max(record.finish, number), True
         elif part := DATA["states"].get(found["state"][:_SHOWN]):
             text, progress = lines.quote(found.string), record.progress - steps
             event = Event(part["role"], record.name, number, text, Doubt.LOGGED, progress, {})

@@ -93,6 +93,7 @@ class Record:
     progress: int = 0
     taken: int = 0  # lines that needed a close reading, most of them errors
     finish: int = 0  # the last line that says that the work is done
+    completed: bool = False  # so Slurm's record says
     restart: tuple[int, int] = (0, 0)  # the last line that speaks of one, and the progress there
     resumed: int = 0  # the last such line, or launch, after which steps look like those before it
     tail: str = ""  # its last lines

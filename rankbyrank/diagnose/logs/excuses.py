@@ -20,14 +20,14 @@ def strays(events: list[Event]) -> set[int]:
     return {id(e) for e in bare if e.file == fatal.file and e.line < fatal.line}
 
 
-def tidied_up(record: Record, events: list[Event]) -> bool:
+def tidied_up(record: Record, events: list[Event], completed: bool) -> bool:
     """What ran beside the training, such as a monitor, is stopped when that is done."""
     after = [event for event in events if event.doubt < Doubt.LOGGED]
     by = [event.fields.get("launcher") for event in after]
     return (
         ("step" in by or set(by) == {"shell"})
         and all(event.role in ("stop", "summary") and not event.raised for event in after)
-        and 0 < record.finish < after[0].line <= record.finish + 5
+        and (completed or 0 < record.finish < after[0].line <= record.finish + 5)
     )
 
 

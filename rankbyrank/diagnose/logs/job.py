@@ -39,10 +39,12 @@ def assemble(records: Sequence[Record]) -> Job:
     old_files = _old_files(records)
     again = bool(old_files) or any(attempts.picks_up(r) for r, events in logs if not events)
     finished = {RE.stream.sub("", record.name) for record in records if record.finish}
+    completed = any(record.completed for record in records)
     now, earlier, passed, chained = list[Event](), list[Event](), list[Event](), False
     for record, facts in logs:
         events = [event for event in facts if event.role not in _FACTS]
-        if excuses.tidied_up(record, events) or excuses.finished_anyway(record, events, finished):
+        tidied = excuses.tidied_up(record, events, completed)
+        if tidied or excuses.finished_anyway(record, events, finished):
             continue
         start = attempts.last_start(record, events, facts, again)
         chained |= start.chained
