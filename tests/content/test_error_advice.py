@@ -71,6 +71,12 @@ CHUNKS = """
 schedule = ScheduleGPipe(PipelineStage(net[rank], rank, 2, x.device), 4, nn.MSELoss())
 schedule.step(target=torch.ones({}, 2)) if rank else schedule.step(torch.ones(4, 2))
 """
+NORMED = """
+net.insert(1, nn.BatchNorm1d(2))
+{}
+policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16)
+fully_shard(net, mesh=mesh, mp_policy=policy)(torch.ones(2, 2)).sum().backward()
+"""
 LAYOUTS = (
     "PrepareModuleOutput(output_layouts=(Shard(0),) * 2, desired_output_layouts=(Shard(1),) * {})"
 )
@@ -154,6 +160,8 @@ CASES = [
     ("mixed_dtensor", "to_local", "sharded{}.tolist()", "", ".to_local()"),
     ("mixed_dtensor", "full_tensor", "sharded{}.numpy()", "", ".full_tensor()"),
     ("module_prefix", "last line", "DDP(net){}.load_state_dict(net.state_dict())", "", ".module"),
+    ("mesh_size", "twice", "dist.DeviceMesh('cpu', [0, {}])", "0", "1"),
+    ("matmul_dtypes", "BatchNorm", NORMED, "", "fully_shard(net[1], mesh=mesh)"),
     ("batch_does_not_divide", "last line", CHUNKS, "3", "4"),
     ("dtensor_placements", "desired", LAYOUTS, "1", "2"),
     ("dtensor_placements", "Shard", "sharded.redistribute(mesh, {})", "None", "[Replicate()]"),

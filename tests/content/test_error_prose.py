@@ -190,10 +190,6 @@ whole = [p.grad.full_tensor() for p in groups[0]] + [p.grad for p in groups[1]]
 assert abs(nn.utils.get_total_norm(whole) - 0.1) < 1e-4
 torch.optim.Adam([{"params": group} for group in groups], foreach=True).step()
 """,
-    "matmul_dtypes: BatchNorm with no policy": """
-net.insert(1, fully_shard(nn.BatchNorm1d(2), mesh=mesh))
-fully_shard(net, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))(x).sum().backward()
-""",
     "mixed_dtypes: a policy casts a layer's inputs": """
 net[0].bfloat16()
 fully_shard(net[1], mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float32))
