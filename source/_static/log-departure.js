@@ -91,7 +91,15 @@ window.rbrLogDeparture = (tools, jobs) => {
     const echo = likely(job, "lost").find((e) => !e.raised) ?? job.events.find((e) => e.doubt < HANDLED && isHearsay(e));
     const near = (record) => tailOf(job, record).filter((e) => e.file !== echo.file || e.line < echo.line).slice(-NEAR);
     const secondary = ({ text, message }) => tools.messageRule(message) || RE.lost_words.test(message) || RE.handled.test(text);
-    return echo && job.records.flatMap(near).find((event) => !secondary(event) && leadsTo(event, echo));
+    const found = echo && job.records.flatMap(near).find((event) => !secondary(event) && leadsTo(event, echo));
+    return found && numbered(job, found, echo);
+  }
+
+  function numbered(job, event, echo) {
+    const [ours, theirs] = [event, echo].map(({ text }) => RE.worker_tag.exec(text.slice(0, 100))?.[1]);
+    if (!ours || !theirs || ours === theirs || event.rank !== null || job.events.some(is("exit"))) return event;
+    event.labels = { ...event.labels, local: ours };
+    return Object.assign(event, { rank: job.rankOf(event) });
   }
 
   return { echoed, logged, printed, likely, victimsOf };

@@ -63,9 +63,12 @@ for style in (
         **UNKNOWN,
     )
 STOPPED = "[GPU{}] training stopped: {}\n"
-case(
-    "a handler says it stopped", STOPPED.format(1, "bad dtype") + STOPPED.format(0, CLOSED), "dtype"
-)
+ONE = STOPPED.format(1, "bad dtype")
+case("a handler's tag", ONE + STOPPED.format(0, CLOSED), "dtype", [1], says="only a local rank")
+case("a handler's tag, on two nodes", ONE + STOPPED.format(1, CLOSED), "dtype")
+NAN = "Loss is nan, stopping training\n"
+case("one rank says that it stops", NAN + torchrun(2), "nan", [2], "not_finite")
+case("two ranks say that they stop", NAN * 2 + torchrun(2), "nan", [], "not_finite", says="Several")
 VICTIM = f"[Rank 0] Error in training: {CLOSED}\n"
 for line in ("[Rank 2] loading shard 7\n", "[Rank 2] Error in training: bad shape, skipping\n"):
     case(f"not the handler's: {line}", line + VICTIM, "peer", [], "connection_closed", **UNKNOWN)

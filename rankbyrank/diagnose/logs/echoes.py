@@ -29,8 +29,18 @@ def find(job: Job, index: Index) -> Event | None:
         for event in near[-_NEAR:]:
             secondary = message_rule(event.message) or RE.lost_words.search(event.message)
             if not (secondary or RE.handled.search(event.text)) and _leads_to(event, echo):
-                return event
+                return _numbered(job, event, echo)
     return None
+
+
+def _numbered(job: Job, event: Event, echo: Event) -> Event:
+    """A `worker` that loses its connection is a rank. With no launcher's word, its tag serves."""
+    ours, theirs = (RE.worker_tag.search(each.text[:100]) for each in (event, echo))
+    reported = any(each.role == "exit" for each in job.events)
+    if ours and theirs and ours[1] != theirs[1] and event.rank is None and not reported:
+        event.labels = event.labels | {"local": ours[1]}
+        event.rank = job.size.rank_of(event)
+    return event
 
 
 def _is_hearsay(event: Event) -> bool:

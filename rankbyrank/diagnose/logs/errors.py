@@ -50,6 +50,10 @@ def _count_unranked(same: list[Event]) -> int:
     errors = [e for e in same if e.raised and e.rank is None and "index" not in e.fields]
     aborts = sum(event.copies for event in errors if event.doubt == Doubt.NONE)
     logged = sum(event.copies for event in errors if event.doubt == Doubt.LOGGED and event.place)
+    said = [event for event in same if not event.raised and event.rank is None]
+    stops = sum(event.copies for event in said if RE.quits.search(event.text))
+    if stops > 1:  # it says only once that it stops
+        return stops
     return max(aborts, logged, sum(event.copies for event in errors) - aborts - logged)
 
 
