@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 PAGES = [page for page in catalog.pages(catalog.TUTORIALS) if not page.is_driver]
 REFUSALS = f"""
 # sphinx_gallery_ranks = 2
-import os, pytest, torch, torch.distributed as dist
+import atexit, os, time, pytest, torch, torch.distributed as dist
 {shared.sources(catalog.TUTORIALS)["connect"]}
 there, here = torch.ones(2, device=connect()), torch.ones(2)
 with pytest.raises(RuntimeError, match="on the same device"):
