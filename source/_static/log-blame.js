@@ -74,8 +74,7 @@ window.rbrLogBlame = (tools, jobs) => {
 
   function tagsOf(job) {
     const rows = job.launched.filter(is("agent")).length === 1 ? job.records.flatMap(tools.lastRows) : [];
-    const tags = rows.map(({ text }) => RE.tagged.exec(text.slice(0, 100)) ?? RE.worker_tag.exec(text.slice(0, 100)));
-    return new Set(tags.filter(Boolean).map((tag) => +tag[1]));
+    return new Set(rows.map(({ text }) => tools.tag(text)).filter((tag) => tag !== null));
   }
 
   const compares = (same) => same.some((event) => event.table || RE.against_zero.test(event.message));
@@ -134,7 +133,8 @@ window.rbrLogBlame = (tools, jobs) => {
     survivedBefore(job, lead).findLast((e) => e.doubt === UNCAUGHT && !Object.keys(e.labels).length && e.file === lead.file && e.progress === lead.progress);
 
   const isReport = (event) => !event.raised && !RE.soft_xid.test(event.text);
-  const reason = (job, lead) => [...survivedBefore(job, lead), ...job.events.filter(isReport)].find((e) => DATA.reasons[lead.entry]?.includes(e.entry));
+  const reason = (job, lead) =>
+    DATA.reasons[lead.entry] && [...survivedBefore(job, lead), ...job.events.filter(isReport)].find((e) => DATA.reasons[lead.entry].includes(e.entry));
 
   return { byCulprit, skipped, stalled, deadThread, stray, reason, exits, firstOut, filteredOut, leftOver, outlasted, leftEarly, compares, outvoted, named };
 };

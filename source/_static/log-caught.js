@@ -4,8 +4,8 @@ window.rbrLogCaught = (tools, is, origin) => {
   "use strict";
 
   const { RE } = tools;
-  const [LAST_LINES, COUNTED, SAID, NEAR] = [200, 5, 3, 12];
-  const [NONE, UNCAUGHT, LOGGED] = [0, 1, 2];
+  const [LAST_LINES, COUNTED, SAID, NEAR, LONGEST_PROMPT] = [200, 5, 3, 12, 60];
+  const [NONE, UNCAUGHT, LOGGED, HANDLED] = [0, 1, 2, 3];
 
   function unreported(others, everything, errors) {
     const launched = new Set(everything.filter(is("agent")).map((event) => event.file));
@@ -60,7 +60,8 @@ window.rbrLogCaught = (tools, is, origin) => {
     return (said.some(optional) || errors.every(optional)) && 0 < finish && finish < errors.at(-1).line;
   }
 
-  function shared(records, passed, errors) {
+  function shared(records, passed, events) {
+    const errors = events.filter((event) => event.doubt < HANDLED);
     const survived = new Set(passed.filter((event) => event.place).map(origin));
     if (errors.some((e) => e.labels.rank || e.role !== "cause" || !survived.has(origin(e)))) return false;
     const logsOn = (record, errors) => saidAfter(record, errors.at(-1).line).some(({ row }) => RE.logged.test(row.slice(0, 100)));
@@ -96,6 +97,16 @@ window.rbrLogCaught = (tools, is, origin) => {
     return errors.every(printed) && !grave && inAll(records, errors, goneOn);
   }
 
+  function survivedAll(records, everything, passed, events) {
+    const errors = events.filter((event) => event.doubt < HANDLED);
+    if (errors.every((event) => event.doubt === LOGGED)) {
+      const troubled = new Set(errors.map((event) => event.file));
+      if (!errors.length || records.some((record) => record.finish && !troubled.has(record.name))) return [];
+      if (gotOver(records, everything, errors)) return errors.filter(is("cause"));
+    }
+    return wasWatched(records, everything, errors) || shared(records, passed, errors) ? errors : null;
+  }
+
   // ---- The twin of excuses.py.
 
   function straysOf(events) {
@@ -113,10 +124,25 @@ window.rbrLogCaught = (tools, is, origin) => {
     return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && (completed || (finish && finish < after[0].line && after[0].line <= finish + 5));
   }
 
+  function onlySamples(record, events) {
+    const errors = events.filter((event) => event.doubt < HANDLED);
+    if (!errors.length || errors.some(({ labels, fields }) => labels.rank || fields.pid)) return false;
+    const prompts = [];
+    let asked = 0;
+    for (const { number, text } of tools.lastRows(record)) {
+      if (RE.asked.test(text)) asked = number;
+      else if (asked && RE.answered.test(text)) {
+        if (number - asked <= LONGEST_PROMPT) prompts.push([asked, number]);
+        asked = 0;
+      }
+    }
+    return errors.every(({ line }) => prompts.some(([from, to]) => from <= line && line < to));
+  }
+
   function finishedAnyway({ name, finish }, events, finished) {
     const own = RE.file_local.test(name) && finished.has(name.replace(RE.stream, ""));
     return own && !finish && events.every((e) => e.raised && e.doubt !== NONE && !e.labels.rank);
   }
 
-  return { gotOver, shared, wasWatched, straysOf, tidiedUp, finishedAnyway };
+  return { survivedAll, shared, straysOf, tidiedUp, onlySamples, finishedAnyway };
 };

@@ -46,9 +46,26 @@ window.rbrLogDeparture = (tools, jobs) => {
     });
   }
 
-  function lastLines(job, rank) {
-    const tagged = (event) => rank === (event.rank ?? +RE.worker_tag.exec(event.text.slice(0, 100))?.[1]);
-    return job.records.flatMap((record) => tailOf(job, record)).filter(tagged).slice(-2);
+  const speaker = (event) => event.rank ?? tools.tag(event.text);
+  const tails = (job) => job.records.flatMap((record) => tailOf(job, record));
+  const lastLines = (job, rank) => tails(job).filter((event) => speaker(event) === rank).slice(-2);
+
+  function doneAlone(job) {
+    const lost = victimsOf(job);
+    const victims = new Set(ranksOf(lost));
+    if (!lost.length || [...likely(job, "exit"), ...lost].some(({ rank }) => !victims.has(rank))) return null;
+    const last = new Map(tails(job).map((event) => [speaker(event), event]));
+    const [rank, ...more] = [...last.keys()].filter((rank) => rank !== null && !victims.has(rank));
+    const done = [...last.keys()].filter((rank) => RE.over.test(last.get(rank).message));
+    const alone = !more.length && done.length === 1 && done[0] === rank && ranksBesides(job, lost).every((other) => other === rank);
+    return alone ? { ...last.get(rank), rank } : null;
+  }
+
+  function mishap(job, ranks) {
+    const notable = ranks.length ? tails(job).filter(({ message }) => RE.mishap.test(message)) : [];
+    const usual = new Set(notable.filter((event) => !ranks.includes(speaker(event))).map(({ message }) => tools.letters(message)));
+    const own = notable.findLast(({ message }) => !usual.has(tools.letters(message)) && !tools.messageRule(message));
+    return own && { ...own, rank: speaker(own) };
   }
 
   function printed(job) {
@@ -101,8 +118,8 @@ window.rbrLogDeparture = (tools, jobs) => {
   }
 
   function ownTag(event, echo) {
-    const [ours, theirs] = [event, echo].map(({ text }) => RE.worker_tag.exec(text.slice(0, 100))?.[1]);
-    return theirs && ours !== theirs ? ours : "";
+    const [ours, theirs] = [event, echo].map(({ notice, text }) => tools.tag(notice || text));
+    return ours === null || theirs === null || ours === theirs ? "" : String(ours);
   }
 
   function numbered(job, event, echo) {
@@ -112,5 +129,5 @@ window.rbrLogDeparture = (tools, jobs) => {
     return Object.assign(event, { rank: job.rankOf(event) });
   }
 
-  return { lastLines, echoed, numbered, logged, printed, likely, victimsOf };
+  return { lastLines, doneAlone, mishap, echoed, numbered, logged, printed, likely, victimsOf };
 };

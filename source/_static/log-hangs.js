@@ -200,8 +200,8 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     const odd = oddOneOut(main);
     if (odd?.entry === "collective_mismatch") return odd;
     const [waiting, shown] = [ranksOf(waits), [...(main.length ? main : waits).slice(0, 2), lead]];
-    const call = main.length ? callOf(main[0]) : lead.place ? `a call at ${lead.place}` : "a call";
-    const sites = calls.size ? [...calls.values()].map(callOf) : waits.map((event) => lead.place && event.place).filter(Boolean);
+    const call = main.length ? callOf(main[0]) : site(lead);
+    const sites = calls.size ? [...calls.values()].map(callOf) : waits.filter((event) => lead.place && event.place).map(site);
     const more = new Set(sites).size > 1 ? say("more_calls") : "";
     let [culprits, key, proof] = [reportedLate(job), "late", desyncReports(job)];
     const ahead = aheadOf(job, statuses, calls);

@@ -13,7 +13,7 @@ window.rbrLogJob = (tools) => {
   const time = (event) => RE.time.exec(event.text)?.slice(1).reduce((sum, part, i) => sum * UNITS[i] + +part, 0) ?? 0;
   const origin = ({ place, message }) => `${place}\n${message.split(":")[0]}`;
   const attempts = window.rbrLogAttempts(tools, is, source, time, origin);
-  const { gotOver, shared, wasWatched, straysOf, tidiedUp, finishedAnyway } = window.rbrLogCaught(tools, is, origin);
+  const { survivedAll, shared, straysOf, tidiedUp, onlySamples, finishedAnyway } = window.rbrLogCaught(tools, is, origin);
   const before = (a, b) => (a.file === b.file ? a.line < b.line : 0 < time(a) && time(a) < time(b));
   const earliest = (events) => events.reduce((first, event) => (!first || before(event, first) ? event : first), null);
   const ranksOf = (events) => [...new Set(events.map((e) => e.rank).filter((r) => r !== null))].sort((a, b) => a - b);
@@ -68,6 +68,7 @@ window.rbrLogJob = (tools) => {
       const own = all.filter((event) => !is("row", "closed", "agent", "node", "warning")(event));
       if (tidiedUp(record, own, completed) || finishedAnyway(record, own, finished)) continue;
       const [start, kept] = [attempts.lastStart(record, own, all, again), new Set(attempts.unsurvived(record, own))];
+      if (onlySamples(record, [...kept])) continue;
       chained ||= start.chained;
       for (const event of own) {
         const old = event.line <= start.line || attempt(record) < last;
@@ -75,16 +76,10 @@ window.rbrLogJob = (tools) => {
         else if (!old) passed.push(event);
       }
     }
-    if (shared(records, passed, events.filter((event) => event.doubt < HANDLED))) events = [];
-    const overtaken = attempts.overtaken(passed, events);
+    const overtaken = shared(records, passed, events) ? [] : attempts.overtaken(passed, events);
     events = overtaken.concat(events);
-    const errors = events.filter((event) => event.doubt < HANDLED);
-    if (errors.every((event) => event.doubt === LOGGED)) {
-      const troubled = new Set(errors.map((event) => event.file));
-      if (!errors.length || records.some((record) => record.finish && !troubled.has(record.name))) events = [];
-      else if (gotOver(records, everything, errors)) [events, caught] = [[], errors.filter(is("cause"))];
-    }
-    if (events.length && wasWatched(records, everything, errors)) [events, caught] = [[], errors];
+    const excused = survivedAll(records, everything, passed, events);
+    if (excused) [events, caught] = [[], excused];
     const strays = new Set(straysOf(events));
     events = events.filter((event) => !strays.has(event));
     const launched = everything.filter((e) => is("closed", "agent")(e) || ["torchrun", "table"].includes(e.fields.launcher));

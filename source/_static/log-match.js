@@ -144,6 +144,11 @@ window.rbrLogLines = (entryList, DATA) => {
     return found && !RE.not_own.test(text.slice(0, 300)) ? { said: found[1] } : null;
   }
 
+  function tag(line) {
+    const found = RE.tagged.exec(line.slice(0, 100)) ?? RE.worker_tag.exec(line.slice(0, 100));
+    return found && +found[1];
+  }
+
   function isSample(line) {
     const found = RE.sample.exec(line.slice(0, 120));
     return found && !RE.trouble.test(line.slice(0, found.index)) && !RE.rank.test(line.slice(found.index + found[0].length));
@@ -290,6 +295,6 @@ window.rbrLogLines = (entryList, DATA) => {
 
   return {
     ...{ DATA, RE, entries, phrases, roleOf, row, best, lowest, compare, messageRule, say, most, lastPid },
-    ...{ shapes, letters, lastRows, strip, frame, prefix, look, said, quote, stripMargin, unwrap, brokenPhrases, parts },
+    ...{ shapes, letters, lastRows, strip, frame, prefix, look, said, tag, quote, stripMargin, unwrap, brokenPhrases, parts },
   };
 };

@@ -96,7 +96,7 @@ window.rbrLogReader = (tools) => {
     chosen.context.push(...others.slice(0, 2), ...others.slice(2).slice(-1));
     const excused = chain.at(-1).doubt <= UNCAUGHT ? HARMLESS : HANDLED;
     const doubt = chain[0].doubt < excused ? chain.at(-1).doubt : chain[0].doubt;
-    return Object.assign(chosen, { doubt, labels: chain[0].labels });
+    return Object.assign(chosen, { doubt, labels: chain[0].labels, notice: chain[0].notice });
   }
 
   const styleOf = (step) => tools.letters(step.slice(0, 200)).slice(0, 40);
@@ -203,7 +203,8 @@ window.rbrLogReader = (tools) => {
       const wrapped = stream.quoted;
       const hint = number - stream.hinted <= 4 && Object.keys(stream.hint).length ? stream.hint : null;
       const body = notice.slice(prefixOf(notice).end);
-      stream.quoted = hint ?? said(RE.speaker, line) ?? (RE.notice.test(body) && !RE.exception.test(body) ? said(RE.speaker, notice) : null);
+      stream.notice = RE.notice.test(body) && !RE.exception.test(body) ? notice.slice(0, 300) : "";
+      stream.quoted = hint ?? said(RE.speaker, line) ?? said(RE.speaker, stream.notice);
       if (outer?.role === "summary" && number - outer.line <= 3) {
         stream.doubt = outer.doubt;
         stream.quoted ??= wrapped;
@@ -237,6 +238,7 @@ window.rbrLogReader = (tools) => {
       const spoke = said(RE.speaker, line.slice(0, start)) ?? said(RE.own_message, event.message.slice(0, 220));
       event.labels = { ...spoke, ...stream.labels, ...(stream.open ? stream.quoted : null) };
       event.tangled = stream.open && stream.tangled;
+      event.notice = stream.open && !stream.tangled ? stream.notice : "";
       event.threaded = stream.open && RE.thread.test(stream.above);
       const [frames, lines] = [stream.open ? [...stream.frames] : [], [{ number, text: line, phrase: look.phrase }]];
       if (!frames.length && look.candidates.length && !look.meant && !frame(above)) {

@@ -105,8 +105,9 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (lead.labels.local && same.length === 1 && job.events.some((e) => RE.spawn_wrapper.test(e.message))) summary += say("spawned");
     const onlyPrinted = likely.every((e) => e.doubt >= LOGGED && e.role === "cause");
     const unseen = job.launched.length && job.launched.every(is("agent")) && !Object.keys(lead.labels).length;
-    if ((onlyPrinted || unseen) && lead.place && !lead.delayed && !job.caught.length) summary += say("maybe_caught");
-    if (lead.tangled && lead.place && likely.some((e) => is("wait", "lost")(e) && e.tangled)) summary += say("tangled");
+    const others = likely.filter(is("wait", "lost"));
+    if ((onlyPrinted || unseen) && lead.place && !lead.delayed && !job.caught.length && !others.length) summary += say("maybe_caught");
+    if (lead.tangled && lead.place && others.some((event) => event.tangled)) summary += say("tangled");
     if (job.overtaken.includes(lead)) summary += say("overtaken");
     const shown = [...distinct([lead, spoken, ...same]), ...[...exits, ...guessed].slice(0, 1), ...victims.slice(0, 1)];
     const stalled = lead.fields.signal && blame.stalled(job, lead);
@@ -141,9 +142,10 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const port = hang.cause === "wait_cause" && fromOmen(job, lead);
     if (port) return port;
     const blamed = hang.ranks.length;
-    const error = blamed ? blame.byCulprit(job, lead, hang.ranks) : blame.skipped(job, lead);
+    const known = blamed ? blame.byCulprit(job, lead, hang.ranks) : blame.skipped(job, lead);
+    const error = known ?? departure.mishap(job, hang.ranks);
     if (!error) return fromHang(hang);
-    const more = say(blamed ? "survived" : "skipper", { who: name(ranksOf([error])) });
+    const more = say(!known ? "mishap" : blamed ? "survived" : "skipper", { who: name(ranksOf([error])) });
     const skipper = blamed ? null : { ranks: [error.rank], cause: "odd_cause" };
     return fromHang({ ...hang, ...skipper, summary: hang.summary + more, events: [error, ...hang.events] });
   }
@@ -165,9 +167,11 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
 
   function leftEarly(job) {
     const victims = job.events.filter((e) => is("wait", "lost")(e) && e.doubt < HANDLED);
-    const ranks = blame.outlasted(victims) ? [] : blame.leftEarly(job, victims);
+    if (!victims.length || blame.outlasted(victims)) return null;
+    const exited = blame.leftEarly(job, victims);
+    const ranks = exited.length ? exited : ranksOf([departure.doneAlone(job)].filter(Boolean));
     if (!ranks.length) return null;
-    const summary = say("left", { who: title(name(ranks)), others: name(ranksOf(victims), "the others") });
+    const summary = say(exited.length ? "left" : "done", { who: title(name(ranks)), others: name(ranksOf(victims), "the others") });
     const shown = [...departure.lastLines(job, ranks[0]), ...victims.slice(0, 2), ...jobs.failures(job.events)];
     return finding(summary, victims[0].entry, ranks, shown, say("left_cause"), say("left_advice"));
   }
@@ -207,7 +211,10 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     }
     const firsts = byRole.flatMap((found) => found.slice(0, 1));
     const entry = firsts.find((event) => !["", "job_cancelled"].includes(event.entry))?.entry ?? "";
-    if (entry === "abort_at_exit" && job.records.some((record) => record.finish)) return finding(say("untidy"), entry, [], firsts);
+    if (entry === "abort_at_exit" && job.records.some((record) => record.finish)) {
+      const ranks = ranksOf(byRole[1].filter(({ fields }) => fields.signal === "SIGABRT"));
+      return finding(say("untidy", { who: name(ranks) }), entry, ranks, firsts);
+    }
     const found = finding(summary, entry, [], [...logged, ...(last ? [last] : []), ...firsts], "", say("unknown_advice"));
     return entry === "abort_at_exit" ? found : { ...found, cause: "" };
   }

@@ -84,6 +84,7 @@ def test_an_ending_does_not_quote_an_error_that_a_step_followed():
         ("a caught error apart from the steps, and torchrun saw no failure", f"raised {BUG}"),
         ("a caught error, and a loop goes on", f"raised {BUG}"),
         ("a shell tool's error, and the job starts", "Disk quota exceeded"),
+        ("each rank's file has the error", f"raised {BUG}"),
     ],
 )
 def test_an_error_that_is_no_failure_is_still_shown(name, says):
@@ -95,3 +96,9 @@ def test_a_related_message_gets_its_own_row_and_not_the_entry_s_summary():
     (finding,) = diagnose(CASES["a message from an entry's table"].files).findings
     assert finding.cause == ""
     assert finding.advice.startswith('Pass "cuda" or device.type, not "cuda:0". The last line')
+
+
+@pytest.mark.parametrize("name", ["every rank's", "a victim's"])
+def test_a_line_that_is_not_the_culprit_s_alone_is_not_quoted(name):
+    (finding,) = diagnose(CASES[f"a mishap: {name}"].files).findings
+    assert not any("bad batch" in evidence.text for evidence in finding.evidence)

@@ -24,6 +24,7 @@ from log_cases import (
     printed,
     ranks,
     survived,
+    tags,
     watched,
 )
 from log_cases.parts import CASES
@@ -49,5 +50,6 @@ __all__ = [
     "printed",
     "ranks",
     "survived",
+    "tags",
     "watched",
 ]

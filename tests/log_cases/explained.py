@@ -107,8 +107,13 @@ case("a subgroup's timeout", PAIR, "Watchdog", [], "nccl_watchdog", says="PG ID 
 NODE = traceback("RuntimeError: CUDA error: unknown error", 1) + slurm(" DUE TO NODE FAILURE")
 case("an error, and then its node fails", NODE, "NODE", [1], "cuda_error", says="failed node")
 ABORT = "terminate called without an active exception\n" + torchrun(1, -6)
-for words, says in ("Training finished\n", "had finished"), ("", "does not show why"):
-    case(f"an abort: {says}", steps() + words + ABORT, "terminate", [], "abort_at_exit", says=says)
+for words, ranks, says in (
+    ("Training finished\n", [1], "had finished, and then rank 1"),
+    ('{"rank": 0, "event": "finished"}\n', [1], "had finished"),
+    ("", [], "does not show why"),
+):
+    log = steps() + words + ABORT
+    case(f"an abort: {says}", log, "terminate", ranks, "abort_at_exit", says=says)
 VICTIM = stack("Thread", 7) + traceback(CLOSED, 0) + torchrun(1, -11)
 case(
     "no stack of the thread that crashed",

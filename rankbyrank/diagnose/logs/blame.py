@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 
+from rankbyrank.diagnose.logs import lines
 from rankbyrank.diagnose.logs.events import Doubt, Event
 from rankbyrank.diagnose.logs.job import (
     Job,
@@ -107,10 +108,11 @@ def left_early(job: Job, victims: list[Event]) -> list[int]:
     per_node = max(1 + several, seen, *(int(event.fields["local"]) + 1 for event in rows))
     if job.size.stated:
         per_node = next(n for n in itertools.count(per_node) if job.size.world % n == 0 or n > 16)
-    per_node += not job.size.stated and firsts == {0} and _tags(job) == set(range(per_node + 1))
+    tags = _tags(job)
+    per_node += not job.size.stated and firsts == {0} and tags == set(range(per_node + 1))
     theirs = {first + n for first in firsts for n in range(per_node)}
     left = sorted(theirs - stayed) if stayed <= theirs and not job.skimmed else []
-    within = max(left, default=0) < job.size.world or _tags(job) == theirs
+    within = max(left, default=0) < job.size.world or tags == theirs
     return left if len(left) <= len(stayed) and within else []
 
 
@@ -118,10 +120,8 @@ def _tags(job: Job) -> set[int]:
     """The numbers with which the script tags its lines, if the log is of one launcher alone."""
     if sum(event.role == "agent" for event in job.launched) != 1:
         return set()
-    rows = (row[:100] for record in job.records for _, row in record.last_rows())
-    return {
-        int(tag[1]) for row in rows if (tag := RE.tagged.search(row) or RE.worker_tag.search(row))
-    }
+    tags = (lines.tag(row) for record in job.records for _, row in record.last_rows())
+    return {tag for tag in tags if tag is not None}
 
 
 def _processes(events: list[Event]) -> set[object]:

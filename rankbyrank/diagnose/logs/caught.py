@@ -14,8 +14,27 @@ _COUNTED = 5  # lines with a rising number, which make a loop
 _SAID = 3  # lines that follow another program's error, or that count to a total
 
 
-def got_over(records: Sequence[Record], everything: list[Event], errors: list[Event]) -> bool:
-    """``errors`` were only printed. ``everything`` has the launchers' facts too."""
+def survived_all(
+    records: Sequence[Record], everything: list[Event], passed: list[Event], events: list[Event]
+) -> list[Event] | None:
+    """If the job got over all of ``events``, the errors among them to warn of.
+
+    ``passed`` are errors that steps follow. ``everything`` has the launchers' facts too.
+    """
+    errors = [event for event in events if event.doubt < Doubt.HANDLED]
+    if all(event.doubt == Doubt.LOGGED for event in errors):
+        # Standard output, in a file of its own, may be what shows that the job got over them.
+        troubled = {event.file for event in errors}
+        if not errors or any(r.finish for r in records if r.name not in troubled):
+            return []
+        if _got_over(records, everything, errors):
+            return [event for event in errors if event.role == "cause"]
+    gone_on = _was_watched(records, everything, errors) or shared(records, passed, errors)
+    return errors if gone_on else None
+
+
+def _got_over(records: Sequence[Record], everything: list[Event], errors: list[Event]) -> bool:
+    """``errors`` were only printed."""
     by_file = _by_file(errors)
     others = [record for record in records if record.name not in by_file]
     troubled = (record for record in records if record.name in by_file)
@@ -24,7 +43,7 @@ def got_over(records: Sequence[Record], everything: list[Event], errors: list[Ev
     )
 
 
-def was_watched(records: Sequence[Record], everything: list[Event], errors: list[Event]) -> bool:
+def _was_watched(records: Sequence[Record], everything: list[Event], errors: list[Event]) -> bool:
     """torchrun reports a failed process at once. Here it does not, and the script's work goes on.
 
     So a handler printed these errors, or a subprocess did.
@@ -57,8 +76,9 @@ def _were_extras(record: Record, errors: list[Event], notices: list[Event]) -> b
     return optional and 0 < record.finish < errors[-1].line
 
 
-def shared(records: Sequence[Record], passed: list[Event], errors: list[Event]) -> bool:
+def shared(records: Sequence[Record], passed: list[Event], events: list[Event]) -> bool:
     """Each rank logs the same error and goes on, but only one's file has the steps that follow."""
+    errors = [event for event in events if event.doubt < Doubt.HANDLED]
     survived = {event.origin for event in passed if event.place}
     by_file = _by_file(errors)
     if any("rank" in e.labels or e.role != "cause" or e.origin not in survived for e in errors):

@@ -105,10 +105,11 @@ class Collector:
             self._close(stream)
         above = tracebacks.notice(self.above, line)
         stream.above = f"{above[:1000]} {line[:200]}"
+        stream.notice = above[:300] if tracebacks.is_notice(above) else ""
         stream.doubt = tracebacks.doubt_from_notice(above, line, start)
         wrapped = stream.quoted
         stream.quoted = stream.hint if number - stream.hinted <= 4 else {}
-        stream.quoted = stream.quoted or tracebacks.announced(above, line)
+        stream.quoted = stream.quoted or tracebacks.announced(stream.notice, line)
         if outer and outer.role == "summary" and number - outer.line <= 3:
             stream.doubt, stream.quoted = outer.doubt, stream.quoted or wrapped
             if pid := last_pid(outer.message):  # Ray names the worker whose traceback follows
@@ -156,6 +157,7 @@ class Collector:
         if stream.open:
             event.labels |= stream.quoted
             event.threaded, event.tangled = bool(RE.thread.search(stream.above)), stream.tangled
+            event.notice = "" if stream.tangled else stream.notice
         frames = stream.frames[:] if stream.open else []
         if not frames and look.candidates and not look.meant and not lines.frame(self.above):
             frames = [(number, self.above[:1000], 0)]  # an excerpt may have just the line of code

@@ -1,12 +1,13 @@
 """Finds what a rank said last, when it left with no traceback: by ``sys.exit``, as a rule."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from rankbyrank.diagnose.logs import lines
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record
 from rankbyrank.diagnose.logs.job import Job, ranks_besides, ranks_of
-from rankbyrank.diagnose.logs.rules import RE, Index
+from rankbyrank.diagnose.logs.rules import RE, Index, message_rule
 from rankbyrank.diagnose.logs.tracebacks import said
 
 _NOT_WORDS = ("header", "frame", "link", "rule", "raised")  # kinds of line
@@ -67,12 +68,37 @@ def printed(job: Job, index: Index) -> Departure | None:
     return Departure(line, gone, False) if line else None
 
 
-def last_lines(job: Job, rank: int, index: Index) -> list[Event]:
-    def tagged(event: Event) -> bool:
-        tag = RE.worker_tag.search(event.text[:100]) if event.rank is None else None
-        return rank == (int(tag[1]) if tag else event.rank)
+def done_alone(job: Job, index: Index) -> Event | None:
+    """The last line of the one rank that the others lost, if only it says that its work is over."""
+    lost = victims(job)
+    exits = [event for event in likely(job, "exit") if event.rank not in ranks_of(lost)]
+    if not lost or exits or any(event.rank is None for event in lost):
+        return None
+    last = {_speaker(e): e for record in job.records for e in tail(job, record, index)}
+    rest = [rank for rank in last if rank is not None and rank not in ranks_of(lost)]
+    done = [rank for rank, event in last.items() if RE.over.search(event.message)]
+    alone = len(rest) == 1 and done == rest and not set(ranks_besides(job, lost)) - set(rest)
+    return replace(last[rest[0]], rank=rest[0]) if alone else None
 
-    return [e for record in job.records for e in tail(job, record, index) if tagged(e)][-2:]
+
+def last_lines(job: Job, rank: int, index: Index) -> list[Event]:
+    said_last = (event for record in job.records for event in tail(job, record, index))
+    return [event for event in said_last if _speaker(event) == rank][-2:]
+
+
+def mishap(job: Job, ranks: list[int], index: Index) -> Event | None:
+    """A line about an error or skipped work, with none like it from any other rank."""
+    records = job.records if ranks else ()
+    said_last = (event for record in records for event in tail(job, record, index))
+    notable = [e for e in said_last if RE.mishap.search(e.message)]
+    usual = {lines.letters(e.message) for e in notable if _speaker(e) not in ranks}
+    own = [e for e in notable if lines.letters(e.message) not in usual]
+    own = [e for e in own if not message_rule(e.message)]
+    return replace(own[-1], rank=_speaker(own[-1])) if own else None
+
+
+def _speaker(event: Event) -> int | None:
+    return lines.tag(event.text) if event.rank is None else event.rank
 
 
 def likely(job: Job, role: str) -> list[Event]:

@@ -5,7 +5,7 @@ import itertools
 from rankbyrank.diagnose.logs import departure
 from rankbyrank.diagnose.logs.events import Doubt, Event
 from rankbyrank.diagnose.logs.job import Job
-from rankbyrank.diagnose.logs.lines import letters
+from rankbyrank.diagnose.logs.lines import letters, tag
 from rankbyrank.diagnose.logs.rules import RE, Index, message_rule
 
 _NEAR = 12  # lines of the script's own, from the error to what it led to
@@ -36,16 +36,16 @@ def find(job: Job, index: Index) -> Event | None:
 def numbered(job: Job, event: Event, echo: Event) -> Event:
     """A `worker` that loses its connection is a rank. Its tag serves, if no launcher differs."""
     exits = [each for each in job.events if each.role == "exit"]
-    tag = _own_tag(event, echo)
-    if tag and event.rank is None and (not exits or exits[0].fields.get("local") == tag):
-        event.labels = event.labels | {"local": tag}
+    local = _own_tag(event, echo)
+    if local and event.rank is None and (not exits or exits[0].fields.get("local") == local):
+        event.labels = event.labels | {"local": local}
         event.rank = job.size.rank_of(event)
     return event
 
 
 def _own_tag(event: Event, echo: Event) -> str:
-    ours, theirs = (RE.worker_tag.search(each.text[:100]) for each in (event, echo))
-    return ours[1] if ours and theirs and ours[1] != theirs[1] else ""
+    ours, theirs = (tag(each.notice or each.text) for each in (event, echo))
+    return "" if None in (ours, theirs) or ours == theirs else str(ours)
 
 
 def _is_hearsay(event: Event) -> bool:

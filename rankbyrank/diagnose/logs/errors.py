@@ -113,10 +113,10 @@ def _caveats(job: Job, lead: Event, same: list[Event], likely: list[Event]) -> s
     only_printed = all(event.doubt >= Doubt.LOGGED and event.role == "cause" for event in likely)
     unseen = {event.role for event in job.launched} == {"agent"} and not lead.labels
     doubted = (only_printed or unseen) and lead.place and not (lead.delayed or job.caught)
-    others = (event for event in likely if event.role in ("wait", "lost"))
+    others = [event for event in likely if event.role in ("wait", "lost")]
     holds = {
         "spawned": spawned and "local" in lead.labels and len(same) == 1,
-        "maybe_caught": doubted,
+        "maybe_caught": doubted and not others,
         "tangled": lead.tangled and lead.place and any(e.tangled for e in others),
         "overtaken": any(event is lead for event in job.overtaken),
     }

@@ -42,6 +42,7 @@ class Event:
     message: str = ""
     raised: bool = False
     detail: str = ""  # the line that the message leads on to
+    notice: str = ""  # a logger's line about it, above its traceback
     place: str = ""  # the last frame in the reader's own code
     call: str = ""  # the function of torch.distributed that it was raised in
     delayed: bool = False  # a loader's worker works ahead, so the job stops some steps later

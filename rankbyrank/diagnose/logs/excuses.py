@@ -1,7 +1,9 @@
-"""Finds what looks like the end of a rank, but was that of a helper or a subprocess."""
+"""Finds what looks like the end of a rank, but was that of a helper or a subprocess, or is text."""
 
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record
 from rankbyrank.diagnose.logs.rules import RE
+
+_LONGEST_PROMPT = 60  # lines
 
 
 def strays(events: list[Event]) -> set[int]:
@@ -29,6 +31,21 @@ def tidied_up(record: Record, events: list[Event], completed: bool) -> bool:
         and all(event.role in ("stop", "summary") and not event.raised for event in after)
         and (completed or 0 < record.finish < after[0].line <= record.finish + 5)
     )
+
+
+def only_samples(record: Record, events: list[Event]) -> bool:
+    """Each error stands between a prompt and the model's answer, so it is part of the prompt."""
+    errors = [event for event in events if event.doubt < Doubt.HANDLED]
+    if not errors or any("rank" in event.labels or "pid" in event.fields for event in errors):
+        return False
+    inside, asked = set[int](), 0
+    for number, row in record.last_rows():
+        if RE.asked.search(row):
+            asked = number
+        elif asked and RE.answered.search(row):
+            inside.update(range(asked, number) if number - asked <= _LONGEST_PROMPT else ())
+            asked = 0
+    return all(event.line in inside for event in errors)
 
 
 def finished_anyway(record: Record, events: list[Event], finished: set[str]) -> bool:

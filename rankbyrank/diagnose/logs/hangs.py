@@ -46,8 +46,8 @@ def compare(job: Job, lead: Event) -> Hang:
     if odd and odd.entry == "collective_mismatch":
         return odd
     waiting, shown = ranks_of(waits), [*(main or waits)[:2], lead]
-    call = _call(main[0]) if main else f"a call at {lead.place}" if lead.place else "a call"
-    sites = set(map(_call, calls.values())) or {e.place for e in waits if e.place and lead.place}
+    call = _call(main[0]) if main else _site(lead)
+    sites = set(map(_call, calls.values())) or {_site(e) for e in waits if e.place and lead.place}
     more = say("more_calls") if len(sites) > 1 else ""
     proof = late.desync_reports(job)
     culprits, key = late.reported(job), "late"

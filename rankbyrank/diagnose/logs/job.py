@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rankbyrank.diagnose.logs import attempts, excuses, ranks
-from rankbyrank.diagnose.logs.caught import got_over, shared, was_watched
+from rankbyrank.diagnose.logs.caught import shared, survived_all
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record
 from rankbyrank.diagnose.logs.rules import DATA, RE
 
@@ -47,28 +47,21 @@ def assemble(records: Sequence[Record]) -> Job:
         if tidied or excuses.finished_anyway(record, events, finished):
             continue
         start = attempts.last_start(record, events, facts, again)
+        unsurvived = list(attempts.unsurvived(record, events))
+        if excuses.only_samples(record, unsurvived):
+            continue
         chained |= start.chained
-        kept = {id(event) for event in attempts.unsurvived(record, events)}
+        kept = {id(event) for event in unsurvived}
         for event in events:
             old = event.line <= start.line or record.name in old_files
             if id(event) in kept:
                 (earlier if old else now).append(event)
             elif not old:
                 passed.append(event)
-    if shared(records, passed, [event for event in now if event.doubt < Doubt.HANDLED]):
-        now = []
-    overtaken = attempts.overtaken(passed, now)
+    overtaken = [] if shared(records, passed, now) else attempts.overtaken(passed, now)
     now, caught = [*overtaken, *now], list[Event]()
-    errors = [event for event in now if event.doubt < Doubt.HANDLED]
-    if all(event.doubt == Doubt.LOGGED for event in errors):
-        # Standard output, in a file of its own, may be what shows that the job got over them.
-        troubled = {event.file for event in errors}
-        if not errors or any(r.finish for r in records if r.name not in troubled):
-            now = []
-        elif got_over(records, everything, errors):
-            now, caught = [], [event for event in errors if event.role == "cause"]
-    if now and was_watched(records, everything, errors):
-        now, caught = [], errors
+    if (excused := survived_all(records, everything, passed, now)) is not None:
+        now, caught = [], excused
     strays = excuses.strays(now)
     now = [event for event in now if id(event) not in strays]
     skimmed = any(record.skimmed for record in records)

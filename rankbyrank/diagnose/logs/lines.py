@@ -131,6 +131,12 @@ def is_sample(line: str) -> bool:
     return bool(found) and not RE.trouble.search(before) and not RE.rank.search(after)
 
 
+def tag(line: str) -> int | None:
+    """The number in a script's own tag, as in ``[worker 2]``. It need not be a rank."""
+    found = RE.tagged.search(line[:100]) or RE.worker_tag.search(line[:100])
+    return int(found[1]) if found else None
+
+
 def _is_mention(body: str, rule: Rule | None, phrase: Phrase | None) -> bool:
     """Advice, a setting or a command names an error that has not happened."""
     found = RE.mention.search(body[:120])

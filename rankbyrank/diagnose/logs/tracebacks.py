@@ -20,6 +20,7 @@ class Stream:
     open: int = 0  # tracebacks that have yet to reach their exception; ranks may interleave
     doubt: Doubt | None = None  # known from the header or else from the first frame
     above: str = ""  # the header and the line before it
+    notice: str = ""  # that line, if it is a logger's word of the error
     frames: list[Line] = field(default_factory=list)  # with their lines of code
     seen: int = 0  # the last line of the traceback or the message
     progress: int = 0  # the log's count of it, when the traceback began
@@ -95,12 +96,15 @@ def follow_crash(stream: Stream, number: int, line: str) -> None:
         stream.crash.context, stream.crash = ((number, quote(line)),), None
 
 
-def announced(above: str, header: str) -> dict[str, str]:
+def is_notice(above: str) -> bool:
+    """A logger's word of an error. An exception is the end of another traceback."""
+    body = above[prefix(above).end :] if RE.notice.search(above) else ""
+    return bool(RE.notice.search(body)) and not RE.exception.search(body)
+
+
+def announced(notice: str, header: str) -> dict[str, str]:
     """The rank that a script's own logger gives a traceback, on its first line or just above."""
-    named = said(RE.speaker, above)
-    body = above[prefix(above).end :] if named else ""
-    notice = RE.notice.search(body) and not RE.exception.search(body)  # which ends another one
-    return said(RE.speaker, header) or (named if notice else {})
+    return said(RE.speaker, header) or said(RE.speaker, notice)
 
 
 def said(regex: re.Pattern[str], text: str) -> dict[str, str]:
@@ -216,5 +220,5 @@ def root(chain: list[Event]) -> Event:
     # A warning above a chain does not excuse it if its last link reaches the top of the program.
     excused = Doubt.HARMLESS if chain[-1].doubt <= Doubt.UNCAUGHT else Doubt.HANDLED
     chosen.doubt = chain[-1].doubt if chain[0].doubt < excused else chain[0].doubt
-    chosen.labels = chain[0].labels
+    chosen.labels, chosen.notice = chain[0].labels, chain[0].notice
     return chosen

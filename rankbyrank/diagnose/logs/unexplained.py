@@ -12,9 +12,14 @@ from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_f
 
 def left_early(job: Job, index: Index) -> Finding | None:
     victims = [e for e in job.events if e.role in ("wait", "lost") and e.doubt < Doubt.HANDLED]
-    if blame.outlasted(victims) or not (ranks := blame.left_early(job, victims)):
+    if not victims or blame.outlasted(victims):
         return None
-    summary = say("left", who=title(name(ranks)), others=name(ranks_of(victims), "the others"))
+    key, ranks = "left", blame.left_early(job, victims)
+    if not ranks and (done := departure.done_alone(job, index)):
+        key, ranks = "done", ranks_of([done])
+    if not ranks:
+        return None
+    summary = say(key, who=title(name(ranks)), others=name(ranks_of(victims), "the others"))
     shown = [*departure.last_lines(job, ranks[0], index), *victims[:2], *failures(job.events)]
     words = say("left_cause"), say("left_advice")
     return compose(summary, victims[0].entry, ranks, shown, index, *words)
@@ -66,7 +71,8 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
     # srun cancels its own step once a task has failed.
     entry = next((e.entry for e in firsts if e.entry not in ("", "job_cancelled")), "")
     if entry == "abort_at_exit" and any(record.finish for record in job.records):
-        return compose(say("untidy"), entry, [], firsts, index)
+        ranks = ranks_of(e for e in by_role["exit"] if e.fields.get("signal") == "SIGABRT")
+        return compose(say("untidy", who=name(ranks)), entry, ranks, firsts, index)
     shown = [*logged[-1:], *quoted, *firsts]
     finding = compose(summary, entry, [], shown, index, advice=say("unknown_advice"))
     return replace(finding, cause=finding.cause if entry == "abort_at_exit" else "", partial=True)

@@ -129,6 +129,8 @@ def _from_wait(job: Job, lead: Event, index: Index) -> Finding:
     key, error = "survived", survived.by_culprit(job, lead, hang.ranks)
     if not hang.ranks and (error := survived.skipped(job, lead)):
         key, hang = "skipper", replace(hang, ranks=ranks_of([error]), cause="odd_cause")
+    if not error:
+        key, error = "mishap", departure.mishap(job, hang.ranks, index)
     if error:
         more = say(key, who=name(ranks_of([error])))
         hang = replace(hang, summary=hang.summary + more, events=[error, *hang.events])

@@ -1,0 +1,39 @@
+"""What a script's own lines add, when they are tagged with their rank."""
+
+from log_cases.parts import BUG, CLOSED, GLOO, UNKNOWN, case, steps, torchrun, traceback
+
+# ---- One rank says that it is done. torchrun stops it along with the victims.
+LOST = traceback(CLOSED, 0) + traceback(CLOSED, 1) + torchrun(1, per_node=3)
+for line in "(rank 2) no improvement, early stopping", "10:00:01 w2| budget reached, done":
+    case(f"done alone: {line}", f"{line}\n{LOST}", line, [2], "connection_closed", says="was done")
+for name, lines in {
+    "a victim says so too": "[rank 0] finished\n[rank 2] finished\n",
+    "it went on": "[rank 2] done\n[rank 2] loading the next split\n",
+    "one thing is done": "[rank 2] the upload is done\n",
+    "another rank is unaccounted for": "[rank 3] loading\n[rank 2] done\n",
+}.items():
+    case(f"not done alone: {name}", lines + LOST, CLOSED, [], "connection_closed", **UNKNOWN)
+
+# ---- A logger's line above the traceback has the only tag.
+CAUGHT = "10:00:01 | ERROR | worker-{} | An error has been caught in function 'fit'\n"
+for theirs, ranks in (0, [1]), (1, []):
+    log = CAUGHT.format(1) + traceback(BUG) + CAUGHT.format(theirs) + traceback(CLOSED)
+    case(f"a tag above the error, and worker {theirs} is the victim", steps() + log, BUG, ranks)
+
+# ---- The rank that a hang points to had printed something that no other did.
+HANG = "world size 4\n" + "".join(traceback(GLOO, rank) for rank in (0, 2, 3)) + torchrun(0)
+SKIP = "[rank {}] bad batch 6, action: skip\n"
+for name, lines, quotes, says in (
+    ("its own", SKIP.format(1), "bad batch", "only rank 1 printed"),
+    ("every rank's", "".join(map(SKIP.format, range(4))), "Timed out", "timed out in a call"),
+    ("a victim's", SKIP.format(2), "Timed out", "timed out in a call"),
+):
+    case(f"a mishap: {name}", lines + steps() + HANG, quotes, [1], "gloo_timeout", says=says)
+
+# ---- An error in a prompt.
+ASKED, ANSWERED = "PROMPT: why does it print this?\n", "COMPLETION: the the of\n"
+for name, text in {"a traceback": traceback(BUG), "a crash": "Segmentation fault\n"}.items():
+    case(f"in a prompt: {name}", steps() + ASKED + text + ANSWERED)
+case("a prompt with no answer", steps() + ASKED + traceback(BUG), BUG)
+case("a rank fails amid a sample", steps() + ASKED + traceback(BUG, 1) + ANSWERED, BUG, [1])
+case("and torchrun reports it", ASKED + traceback(BUG) + ANSWERED + torchrun(2), BUG, [2])
