@@ -125,6 +125,15 @@ def scaling(copy: Path) -> None:
             report(f"Ten times the {name}", value)
 
 
+def copy_checkout(copy: Path) -> None:
+    """All that git does not ignore, so a build there lacks nothing and starts cold."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=catalog.CONTENT, text=True).split("\0"):
+        if (catalog.CONTENT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(catalog.CONTENT / name, copy / name)
+
+
 def main() -> None:
     parts = {part.__name__: part for part in (against_torchrun, builds, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -133,11 +142,7 @@ def main() -> None:
     print(f"{os.cpu_count()} cores\n| Measure | Result |\n|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder)
-        for name in ("rankbyrank", "source", "tutorials"):
-            generated = shutil.ignore_patterns("tutorials") if name == "source" else None
-            shutil.copytree(catalog.CONTENT / name, copy / name, ignore=generated)
-        for name in ("conf.py", "pyproject.toml", "README.md", "LICENSE"):
-            shutil.copy(catalog.CONTENT / name, copy)
+        copy_checkout(copy)
         for name in [only] if only else parts:
             parts[name](copy)
 

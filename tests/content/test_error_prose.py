@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import write_page
 from torch.distributed.run import get_args_parser
 
@@ -311,3 +312,27 @@ def test_omp_num_threads_keeps_torch_and_numpy_from_starting_threads():
         for n in "12"
     )
     assert few < more
+
+
+@pytest.mark.extras
+def test_accelerate_gathers_other_shapes_once_they_are_padded(runner, tmp_path, pytestconfig):
+    if not pytestconfig.option.extras:
+        pytest.skip("needs accelerate (pip install accelerate)")
+    code = """
+os.environ["ACCELERATE_DEBUG_MODE"] = "1"
+from accelerate import Accelerator
+from accelerate.utils.operations import DistributedOperationException
+accelerator, rows = Accelerator(cpu=True), torch.ones(2, 3 + rank)
+with raises(DistributedOperationException, match="shape mismatches"):
+    accelerator.gather(rows)
+gathered = accelerator.gather(accelerator.pad_across_processes(rows, dim=1))
+assert gathered.sum(1).tolist() == [3, 3, 4, 4]
+"""
+    result = runner.run(write_page(tmp_path, PRELUDE + code))
+    assert not result.fault, result.fault.message
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13.0"), reason="the page names 2.13.0")
+def test_ddp_crashes_under_detail_without_the_way_round(runner, tmp_path):
+    code = "dist.set_debug_level(dist.DebugLevel.DETAIL)\nDDP(net, process_group=dist.new_group())"
+    assert "SIGSEGV" in runner.run(write_page(tmp_path, PRELUDE + code)).fault.message

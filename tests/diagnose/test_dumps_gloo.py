@@ -391,7 +391,10 @@ dist.all_reduce(x, group=pairs[rank])
 def test_the_last_rank_s_dump_is_missing_and_nothing_gives_the_job_s_size(runner, tmp_path):
     record(runner, tmp_path, LINE, 4)
     assert verdict(tmp_path / "raw").ranks == (3,)
+    assert reader.diagnose(tmp_path / "raw").culprits == [3]
     (tmp_path / "raw" / "rank_3").unlink()
+    theirs = reader.diagnose(tmp_path / "raw")
+    assert theirs.culprits == [] and "lead out of these dumps" in str(theirs)
     finding = verdict(tmp_path / "raw")
     assert finding.ranks == () and "more than 3 ranks" in finding.summary
 

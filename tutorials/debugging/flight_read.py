@@ -12,7 +12,7 @@ import json
 import pickle
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -145,6 +145,8 @@ class Diagnosis:
                 lines.append("But gloo records no send or recv, which may hang too.")
         if self.missing and not self.culprits:
             lines.append(f"Start with the logs of {sorted(self.missing)}.")
+        elif self.findings and all(finding.consequence for finding in self.findings):
+            lines.append("The waits lead out of these dumps. Are some ranks' missing?")
         return "\n".join(lines)
 
 
@@ -179,6 +181,7 @@ def diagnose(folder: str | Path) -> Diagnosis:
     # One that timed out in the store, as in new_group, was waiting too.
     quiet = set(groups) - {finding.group for finding in found}
     torn = {group for group in quiet if missing.keys() & group.ranks}
+    torn |= _short_of_members(records)
     waiting = set(missing) | {rank for rank, r in records.items() if r.latest in torn}
     waiting |= {rank for rank, r in records.items() if "DistStoreError" in r.failure}
     found = [*found, *_unanswered(records)] or list(_forgotten(groups, records))
@@ -298,6 +301,14 @@ def _first_disagreement(group: Group, records: dict[int, Record]) -> Finding | N
         if len({call.what for call in calls.values()}) > 1:
             return Finding(group, number, calls)
     return None
+
+
+def _short_of_members(records: dict[int, Record]) -> set[Group]:
+    """A raw gloo dump lists no members. These groups have one, unlike their kind."""
+    sizes = Counter(group for record in records.values() for group in record.calls)
+    larger = {group.description for group, size in sizes.items() if size > 1}
+    lone = {group for group, size in sizes.items() if size == 1 and not group.ranks}
+    return {group for group in lone if group.description in larger}
 
 
 def _forgotten(groups: list[Group], records: dict[int, Record]) -> Iterator[Finding]:
