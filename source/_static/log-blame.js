@@ -59,6 +59,7 @@ window.rbrLogBlame = (tools, jobs) => {
     const stayed = new Set(ranksOf([...victims, ...rows]));
     if (!job.launched.some(is("agent", "closed")) || processes(job.launched).size !== stayed.size) return [];
     const firsts = [...new Set(rows.map(({ fields }) => fields.rank - fields.local))];
+    if (firsts.length > processes(failed).size) return [];
     const seen = Math.max(job.launched.some(is("agent")) ? 2 : 1, Math.ceil(stayed.size / firsts.length));
     let perNode = tools.most(rows.map(({ fields }) => +fields.local + 1), seen);
     while (job.stated && job.world % perNode && perNode <= 16) perNode++;

@@ -27,12 +27,21 @@ window.rbrLogJob = (tools) => {
   const failures = (events) => events.filter((event) => event.fields.launcher === "torchrun");
   const stoppedSome = (job) => job.launched.some(is("closed"));
 
+  const process = (event) => `${source(event)}\n${event.fields.pid}`;
+
+  function stoppedInTable(events) {
+    const reported = new Set(failures(events).map(process));
+    const rows = events.filter(({ fields }) => fields.launcher === "table" && fields.pid && fields.code);
+    const last = new Map(rows.filter(({ fields }) => fields.code !== "-15").map((event) => [source(event), event.line]));
+    return rows.filter((e) => e.fields.code === "-15" && e.line < last.get(source(e)) && !reported.has(process(e)));
+  }
+
   function readSignals(events) {
-    const process = (event) => `${source(event)}\n${event.fields.pid}`;
     const closed = new Set(events.filter(is("closed")).map(process));
     const failed = failures(events).filter((event) => event.fields.code !== "-15");
     const crashes = new Set(failed.map((event) => event.fields.code).filter((code) => code < 0 && code !== "-9"));
     for (const event of [...failed, ...events.filter((e) => crashes.has(e.fields.code))]) closed.delete(process(event));
+    for (const event of stoppedInTable(events)) closed.add(process(event));
     for (const event of events.filter(is("exit", "signal"))) {
       const given = +(event.fields.code ?? 0);
       const code = given > 240 && given <= 250 ? given - 256 : given;

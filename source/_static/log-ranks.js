@@ -157,7 +157,8 @@ window.rbrLogRanks = (tools) => {
     const filed = new Set([...byFile.values()].filter((labels) => labels.rank).map((labels) => +labels.rank));
     const seen = [...events.filter((e) => e.role !== "warning").map((event) => event.rank ?? -1), ...filed];
     let world = Math.max(stated, perNode, most(seen, -1) + 1);
-    if ([2, 4, 8].includes(perNode) && world > stated) world = Math.ceil(world / perNode) * perNode;
+    const by = (launcher) => events.filter(({ fields }) => fields.launcher === launcher).length;
+    if ((by("table") || by("torchrun") > 1) && [2, 4, 8].includes(perNode) && world > stated) world = Math.ceil(world / perNode) * perNode;
     return { world, stated: Boolean(stated), sized: Boolean(stated || perNode), placed, filed, roster, rankOf };
   }
 

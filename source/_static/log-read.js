@@ -51,7 +51,7 @@ window.rbrLogReader = (tools) => {
   }
 
   function explain({ event, frames, lines }, { role, entry, phrase, call, delayed, own }) {
-    const context = lines.slice(1).filter((line) => line.phrase).slice(0, 2);
+    const context = lines.slice(1).filter(({ phrase }) => phrase && roleOf(phrase.entry) !== "summary").slice(0, 2);
     lines.slice(1).forEach((next, i) => {
       const leads = (!i || lines[i].text.includes("Last error")) && RE.leads_on.test(lines[i].text);
       if (!leads || next.number !== lines[i].number + 1 || RE.no_detail.test(next.text)) return;

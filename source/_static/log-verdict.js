@@ -101,7 +101,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       ranks = blameless ? blame.outvoted(job, same) : blame.named(same);
       if (ranks.length) summary += say(blameless ? "outvoted" : "named", { who: name(ranks) });
     }
-    summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, same, ranks);
+    summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, exits.length ? exits : guessed.length ? guessed : same, ranks);
     if (lead.labels.local && same.length === 1 && job.events.some((e) => RE.spawn_wrapper.test(e.message))) summary += say("spawned");
     const onlyPrinted = likely.every((e) => e.doubt >= LOGGED && e.role === "cause");
     const unseen = job.launched.length && job.launched.every(is("agent")) && !Object.keys(lead.labels).length;

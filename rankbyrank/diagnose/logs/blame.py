@@ -104,6 +104,8 @@ def left_early(job: Job, victims: list[Event]) -> list[int]:
         return []
     several = any(event.role == "agent" for event in job.launched)  # it says nothing to just one
     firsts = {int(event.fields["rank"]) - int(event.fields["local"]) for event in rows}
+    if len(firsts) > len(_processes(failed)):  # a launcher's report has lost its start
+        return []
     seen = math.ceil(len(stayed) / len(firsts))
     per_node = max(1 + several, seen, *(int(event.fields["local"]) + 1 for event in rows))
     if job.size.stated:

@@ -93,7 +93,7 @@ def finding(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
     ranks = [] if alike or blameless or hidden else ranks
     if not ranks and (ranks := blame.outvoted(job, same) if blameless else blame.named(same)):
         summary += say("outvoted" if blameless else "named", who=name(ranks))
-    summary += say("first_out") if guessed and ranks else _if_local(job, same, ranks)
+    summary += say("first_out") if guessed and ranks else _if_local(job, exits or same, ranks)
     summary += _caveats(job, lead, same, likely)
     shown = [*distinct([lead, spoken, *same]), *exits[:1], *victims[:1]]
     beside = _beside(job, lead, same, likely, first)

@@ -125,6 +125,7 @@ def _read_signals(events: list[Event]) -> None:
         e for e in events if e.fields.get("code", "")[:1] == "-" and e.fields["code"] in crashes
     ]
     closed -= {(event.source, event.fields.get("pid")) for event in alike}
+    closed |= _stopped_in_table(events)
     for event in events:
         if event.role not in ("exit", "signal"):
             continue
@@ -140,6 +141,15 @@ def _read_signals(events: list[Event]) -> None:
             event.role, event.entry = DATA["roles"][entry], entry
         elif event.role == "signal":
             event.role, event.entry = "stop", "terminated"
+
+
+def _stopped_in_table(events: list[Event]) -> set[tuple[tuple[str, str, str], str]]:
+    """A paste may have only torchrun's table. It lists those that it stopped above the first."""
+    reported = {(event.source, event.fields.get("pid")) for event in failures(events)}
+    rows = [e for e in events if e.fields.get("launcher") == "table" and "pid" in e.fields]
+    last = {e.source: e.line for e in rows if e.fields.get("code", "-15") != "-15"}
+    rows = [e for e in rows if e.fields.get("code") == "-15" and e.line < last.get(e.source, 0)]
+    return {(event.source, event.fields["pid"]) for event in rows} - reported
 
 
 def _without_copies(logs: list[_Log]) -> list[_Log]:

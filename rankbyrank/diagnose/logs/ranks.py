@@ -39,7 +39,9 @@ def assign(records: Sequence[Record], events: list[Event]) -> Size:
     seen = [e.rank + 1 for e in events if e.rank is not None and e.role != "warning"]
     filed = {int(labels["rank"]) for labels in by_file.values() if "rank" in labels}
     world = max([stated, per_node, *seen, *(rank + 1 for rank in filed)])
-    if per_node in (2, 4, 8) and world > stated:  # the last node is as full as the others
+    launchers = [event.fields.get("launcher") for event in events]
+    counted = "table" in launchers or launchers.count("torchrun") > 1  # or `per_node` may be short
+    if counted and per_node in (2, 4, 8) and world > stated:  # the last node is as full as the rest
         world += -world % per_node
     return Size(
         world, bool(stated), bool(stated or per_node), placed, filed, roster, evidence.rank_of

@@ -166,7 +166,8 @@ def explain(raised: Raised, meant: Meaning) -> Event:
     event.call, event.delayed = meant.call, meant.delayed
     if meant.delayed:
         event.doubt = Doubt.LOGGED
-    context = [(n, quote(line)) for n, line, phrase in raised.lines[1:] if phrase][:2]
+    known = [(n, line, DATA["roles"].get(p.entry)) for n, line, p in raised.lines[1:] if p]
+    context = [(n, quote(line)) for n, line, role in known if role != "summary"][:2]
     for (number, line, _), (following, detail, _) in itertools.pairwise(raised.lines):
         leads = (number == event.line or "Last error" in line) and RE.leads_on.search(line)
         if leads and following == number + 1 and not RE.no_detail.search(detail):

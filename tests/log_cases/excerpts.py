@@ -1,0 +1,33 @@
+"""A part of a log must not give an answer that the whole would overturn."""
+
+from log_cases.parts import BUG, GLOO, UNKNOWN, case, torchrun, traceback, watchdog
+
+
+def table(*rows):
+    """torchrun's, of ranks and their codes. It lists the first failure last."""
+    text = "ChildFailedError: \nfit.py FAILED\nFailures:\n"
+    for number, (rank, code) in enumerate(rows, 1):
+        text += "Root Cause (first observed failure):\n" if number == len(rows) else ""
+        text += f"[{number % len(rows)}]:\n  rank      : {rank} (local_rank: {rank})\n"
+        text += f"  exitcode  : {code} (pid: {500 + rank})\n  error_file: <N/A>\n"
+        if code < 0:
+            text += f"  traceback : Signal {-code} (SIGNAL) received by PID {500 + rank}\n"
+    return text
+
+
+ALONE = "only the table: "
+STOPPED = (0, -15), (2, -15)
+case(ALONE + "an error", table(*STOPPED, (1, 1)), "exitcode  : 1", [], "child_failed", **UNKNOWN)
+case(ALONE + "a kill", table(*STOPPED, (1, -9)), "-9", [1], "exit_code_9")
+case(ALONE + "all were stopped", table(*STOPPED, (1, -15)), "-15", [], "terminated")
+
+THREE = "".join(traceback(GLOO, rank) for rank in range(3)) + torchrun(0, per_node=2, table=False)
+case("no table, and no fourth rank", THREE, "Timed out", [], "gloo_timeout")
+NO_TABLE = traceback(BUG) + torchrun(6, table=False)
+case("no table to place a local rank", NO_TABLE, BUG, [2], says="only a local rank")
+
+OTHER_NODE = torchrun(6).replace("50", "70").partition("Root Cause")
+HUNG = watchdog(range(4)) + torchrun(3, -6)
+case(
+    "a node's table with no report", "".join(OTHER_NODE[1:]) + HUNG, "Watchdog", [], "nccl_watchdog"
+)
