@@ -71,8 +71,9 @@ window.rbrLogAttempts = (tools, is, source, time, origin) => {
   const isBroken = (event) => is("wait", "lost")(event) && (tools.RE.gloo.test(event.text) || event.call);
 
   function unsurvived(record, events) {
-    const lastRaised = new Map(events.filter((e) => e.raised && e.doubt <= UNCAUGHT).map((e) => [e.rank, e]));
     const following = nextFailures(events);
+    const stretch = (i) => `${events[i].rank} ${following[i]?.line}`;
+    const lastRaised = new Map(events.flatMap((e, i) => (e.raised && e.doubt <= UNCAUGHT ? [[stretch(i), e]] : [])));
     const familiar = new Set();
     let routine = false;
     return events.filter((event, i) => {
@@ -90,7 +91,7 @@ window.rbrLogAttempts = (tools, is, source, time, origin) => {
         routine ||= survived;
         return !survived;
       }
-      const again = (lastRaised.get(event.rank) ?? event).progress - event.progress;
+      const again = (lastRaised.get(stretch(i)) ?? event).progress - event.progress;
       return !(steps >= (finished ? 1 : 50) || (0 < again && again <= steps));
     });
   }

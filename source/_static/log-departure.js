@@ -55,10 +55,10 @@ window.rbrLogDeparture = (tools, jobs) => {
     const victims = new Set(ranksOf(lost));
     if (!lost.length || [...likely(job, "exit"), ...lost].some(({ rank }) => !victims.has(rank))) return null;
     const last = new Map(tails(job).map((event) => [speaker(event), event]));
-    const [rank, ...more] = [...last.keys()].filter((rank) => rank !== null && !victims.has(rank));
-    const done = [...last.keys()].filter((rank) => RE.over.test(last.get(rank).message));
-    const alone = !more.length && done.length === 1 && done[0] === rank && ranksBesides(job, lost).every((other) => other === rank);
-    return alone ? { ...last.get(rank), rank } : null;
+    const [rank = null, ...more] = [...last.keys()].filter((rank) => RE.over.test(last.get(rank).message));
+    if (rank === null || more.length || victims.has(rank)) return null;
+    const unheard = [...last.keys(), ...ranksBesides(job, lost)].some((other) => ![null, rank].includes(other) && !victims.has(other));
+    return unheard && !jobs.spawned(job) ? null : { ...last.get(rank), rank };
   }
 
   function mishap(job, ranks) {

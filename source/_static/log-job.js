@@ -27,6 +27,7 @@ window.rbrLogJob = (tools) => {
   const failures = (events) => events.filter((event) => event.fields.launcher === "torchrun");
   const stoppedSome = (job) => job.launched.some(is("closed"));
 
+  const spawned = (job) => job.events.some(({ message }) => RE.spawn_wrapper.test(message));
   const process = (event) => `${source(event)}\n${event.fields.pid}`;
 
   function stoppedInTable(events) {
@@ -193,5 +194,5 @@ window.rbrLogJob = (tools) => {
     return tiers.map(earliest).find(Boolean);
   }
 
-  return { assemble, isSure, withoutConsequences, firstCause, nextBest, is, before, earliest, ranksOf, ranksBesides, failures, stoppedSome, isWorld, source, origin };
+  return { assemble, isSure, withoutConsequences, firstCause, nextBest, is, before, earliest, ranksOf, ranksBesides, failures, stoppedSome, spawned, isWorld, source, origin };
 };

@@ -102,7 +102,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       if (ranks.length) summary += say(blameless ? "outvoted" : "named", { who: name(ranks) });
     }
     summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, exits.length ? exits : guessed.length ? guessed : same, ranks);
-    if (lead.labels.local && same.length === 1 && job.events.some((e) => RE.spawn_wrapper.test(e.message))) summary += say("spawned");
+    if (lead.labels.local && same.length === 1 && jobs.spawned(job)) summary += say("spawned");
     const onlyPrinted = likely.every((e) => e.doubt >= LOGGED && e.role === "cause");
     const unseen = job.launched.length && job.launched.every(is("agent")) && !Object.keys(lead.labels).length;
     const others = likely.filter(is("wait", "lost"));
@@ -211,9 +211,10 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     }
     const firsts = byRole.flatMap((found) => found.slice(0, 1));
     const entry = firsts.find((event) => !["", "job_cancelled"].includes(event.entry))?.entry ?? "";
-    if (entry === "abort_at_exit" && job.records.some((record) => record.finish)) {
+    const finished = job.records.some((record) => record.finish);
+    if (entry === "abort_at_exit" && (finished || !(logged.length || departure.victimsOf(job).length))) {
       const ranks = ranksOf(byRole[1].filter(({ fields }) => fields.signal === "SIGABRT"));
-      return finding(say("untidy", { who: name(ranks) }), entry, ranks, firsts);
+      return finding(say(finished ? "untidy" : "aborted", { who: name(ranks) }), entry, ranks, firsts);
     }
     const found = finding(summary, entry, [], [...logged, ...(last ? [last] : []), ...firsts], "", say("unknown_advice"));
     return entry === "abort_at_exit" ? found : { ...found, cause: "" };

@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -336,3 +337,14 @@ assert gathered.sum(1).tolist() == [3, 3, 4, 4]
 def test_ddp_crashes_under_detail_without_the_way_round(runner, tmp_path):
     code = "dist.set_debug_level(dist.DebugLevel.DETAIL)\nDDP(net, process_group=dist.new_group())"
     assert "SIGSEGV" in runner.run(write_page(tmp_path, PRELUDE + code)).fault.message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the error is that of Linux's seek")
+@pytest.mark.parametrize("size", [100, 5000, 60_000, 200_000])
+def test_a_checkpoint_that_is_cut_short_gets_its_entry_at_any_size(size, tmp_path):
+    torch.save(torch.zeros(100_000), path := tmp_path / "last.pt")
+    os.truncate(path, size)
+    with pytest.raises(OSError if size in (5000, 60_000) else RuntimeError) as raised:
+        torch.load(path)
+    log = "".join(traceback.format_exception(raised.value))
+    assert diagnose_logs([("job.out", [log])]).findings[0].entry == "half_written"

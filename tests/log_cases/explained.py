@@ -110,7 +110,8 @@ ABORT = "terminate called without an active exception\n" + torchrun(1, -6)
 for words, ranks, says in (
     ("Training finished\n", [1], "had finished, and then rank 1"),
     ('{"rank": 0, "event": "finished"}\n', [1], "had finished"),
-    ("", [], "does not show why"),
+    ("", [1], "No error is in the log, but rank 1"),
+    ("ERROR the upload failed\n", [], "does not show why"),
 ):
     log = steps() + words + ABORT
     case(f"an abort: {says}", log, "terminate", ranks, "abort_at_exit", says=says)

@@ -107,3 +107,10 @@ LOGFMT = "".join(
 case("a logger of keys and values", LOGFMT + torchrun(0), "bad rate", [3])
 DIED = f"!! process 1 died: KeyError: 'x'\nterminate called without an active exception\n!! process 0 died: {CLOSED}\n"
 case("a handler says that its process died", DIED + torchrun(1, -6), "KeyError", [1])
+
+# ---- With @record, torchrun's table repeats an error, after a step that was in a buffer.
+WRAPPED = traceback("OSError: Caught OSError in DataLoader worker process 0.")
+WORKER = "Original " + traceback("OSError: the image is truncated", top="_worker_loop")
+RECORDED = torchrun(1).replace("error_file: <N/A>", f"traceback : {label('  ', WRAPPED).strip()}")
+LOG = label("[rank1]: ", WRAPPED + WORKER) + steps(1, 1) + RECORDED
+case("the table's copy is no second error", LOG, "truncated", [1], says="image is truncated")

@@ -37,3 +37,9 @@ for name, text in {"a traceback": traceback(BUG), "a crash": "Segmentation fault
 case("a prompt with no answer", steps() + ASKED + traceback(BUG), BUG)
 case("a rank fails amid a sample", steps() + ASKED + traceback(BUG, 1) + ANSWERED, BUG, [1])
 case("and torchrun reports it", ASKED + traceback(BUG) + ANSWERED + torchrun(2), BUG, [2])
+
+# ---- mp.spawn shows only one victim.
+SPAWNED = traceback("torch.multiprocessing.spawn.ProcessRaisedException: ")
+SPAWNED += f"\n-- Process 0 terminated with the following error:\n{traceback(CLOSED)}"
+RECORDS = '{"rank": 1, "event": "train"}\n{"rank": 2, "event": "done", "steps": 35}\n'
+case("done alone under mp.spawn", RECORDS + SPAWNED, '"done"', [2], "connection_closed")

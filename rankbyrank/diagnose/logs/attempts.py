@@ -33,10 +33,13 @@ def picks_up(record: Record) -> bool:
 
 
 def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:
-    last_raised = {e.rank: e for e in events if e.raised and e.doubt <= Doubt.UNCAUGHT}
+    following = list(zip(events, _next_failures(events), strict=True))
+    # Up to the launcher's report, whose copy of an error does not show that its rank lived on.
+    fatal = [(e, until) for e, until in following if e.raised and e.doubt <= Doubt.UNCAUGHT]
+    last_raised = {(event.rank, id(until)): event for event, until in fatal}
     routine = False  # it has got over a traceback before, which may be another program's
     familiar = set[tuple[str, str]]()  # errors that it has caught before
-    for event, until in zip(events, _next_failures(events), strict=True):
+    for event, until in following:
         steps, finished = _went_on(record, event.line, event.progress, until)
         if event.doubt >= Doubt.LOGGED:
             enough = 50 if event.delayed and until else 2
@@ -49,7 +52,7 @@ def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:
         elif event.doubt == Doubt.NONE:
             survived = False
         elif "rank" in event.labels:  # the other ranks may get a few steps further
-            again = last_raised.get(event.rank, event).progress - event.progress
+            again = last_raised.get((event.rank, id(until)), event).progress - event.progress
             survived = steps >= (1 if finished else 50) or 0 < again <= steps
         else:
             survived = steps >= (1 if finished or (routine and not until) else 3)

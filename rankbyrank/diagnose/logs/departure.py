@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankbyrank.diagnose.logs import lines
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record
-from rankbyrank.diagnose.logs.job import Job, ranks_besides, ranks_of
+from rankbyrank.diagnose.logs.job import Job, ranks_besides, ranks_of, spawned
 from rankbyrank.diagnose.logs.rules import RE, Index, message_rule
 from rankbyrank.diagnose.logs.tracebacks import said
 
@@ -75,10 +75,11 @@ def done_alone(job: Job, index: Index) -> Event | None:
     if not lost or exits or any(event.rank is None for event in lost):
         return None
     last = {_speaker(e): e for record in job.records for e in tail(job, record, index)}
-    rest = [rank for rank in last if rank is not None and rank not in ranks_of(lost)]
     done = [rank for rank, event in last.items() if RE.over.search(event.message)]
-    alone = len(rest) == 1 and done == rest and not set(ranks_besides(job, lost)) - set(rest)
-    return replace(last[rest[0]], rank=rest[0]) if alone else None
+    if len(done) != 1 or done[0] in (None, *ranks_of(lost)):
+        return None
+    unheard = {*last, *ranks_besides(job, lost)} - {None, *done, *ranks_of(lost)}
+    return None if unheard and not spawned(job) else replace(last[done[0]], rank=done[0])
 
 
 def last_lines(job: Job, rank: int, index: Index) -> list[Event]:

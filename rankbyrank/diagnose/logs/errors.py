@@ -5,7 +5,7 @@ from dataclasses import replace
 from rankbyrank.diagnose.finding import Finding
 from rankbyrank.diagnose.logs import advice, blame, hangs, late, survived
 from rankbyrank.diagnose.logs.events import Doubt, Event
-from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of
+from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of, spawned
 from rankbyrank.diagnose.logs.lines import shapes
 from rankbyrank.diagnose.logs.rules import DATA, RE, Index, message_rule, say
 from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title, what_followed
@@ -109,13 +109,12 @@ def finding(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
 
 
 def _caveats(job: Job, lead: Event, same: list[Event], likely: list[Event]) -> str:
-    spawned = any(RE.spawn_wrapper.search(event.message) for event in job.events)
     only_printed = all(event.doubt >= Doubt.LOGGED and event.role == "cause" for event in likely)
     unseen = {event.role for event in job.launched} == {"agent"} and not lead.labels
     doubted = (only_printed or unseen) and lead.place and not (lead.delayed or job.caught)
     others = [event for event in likely if event.role in ("wait", "lost")]
     holds = {
-        "spawned": spawned and "local" in lead.labels and len(same) == 1,
+        "spawned": spawned(job) and "local" in lead.labels and len(same) == 1,
         "maybe_caught": doubted and not others,
         "tangled": lead.tangled and lead.place and any(e.tangled for e in others),
         "overtaken": any(event is lead for event in job.overtaken),

@@ -112,6 +112,11 @@ def stopped_some(job: Job) -> bool:
     return any(event.role == "closed" for event in job.launched)
 
 
+def spawned(job: Job) -> bool:
+    """mp.spawn shows the error of only its first process to fail."""
+    return any(RE.spawn_wrapper.search(event.message) for event in job.events)
+
+
 def _read_signals(events: list[Event]) -> None:
     """A signal is a cause or an ending, unless the launcher sent it to clear up."""
     closed = {(event.source, event.fields["pid"]) for event in events if event.role == "closed"}

@@ -70,9 +70,11 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
     firsts = [events[0] for events in by_role.values() if events]
     # srun cancels its own step once a task has failed.
     entry = next((e.entry for e in firsts if e.entry not in ("", "job_cancelled")), "")
-    if entry == "abort_at_exit" and any(record.finish for record in job.records):
+    finished = any(record.finish for record in job.records)
+    if entry == "abort_at_exit" and (finished or not (logged or departure.victims(job))):
         ranks = ranks_of(e for e in by_role["exit"] if e.fields.get("signal") == "SIGABRT")
-        return compose(say("untidy", who=name(ranks)), entry, ranks, firsts, index)
+        summary = say("untidy" if finished else "aborted", who=name(ranks))
+        return compose(summary, entry, ranks, firsts, index)
     shown = [*logged[-1:], *quoted, *firsts]
     finding = compose(summary, entry, [], shown, index, advice=say("unknown_advice"))
     return replace(finding, cause=finding.cause if entry == "abort_at_exit" else "", partial=True)
