@@ -212,7 +212,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const firsts = byRole.flatMap((found) => found.slice(0, 1));
     const entry = firsts.find((event) => !["", "job_cancelled"].includes(event.entry))?.entry ?? "";
     const finished = job.records.some((record) => record.finish);
-    if (entry === "abort_at_exit" && (finished || !(logged.length || departure.victimsOf(job).length))) {
+    if (entry === "abort_at_exit" && (finished || !(logged.length || departure.victimsOf(job).length || job.skimmed))) {
       const ranks = ranksOf(byRole[1].filter(({ fields }) => fields.signal === "SIGABRT"));
       return finding(say(finished ? "untidy" : "aborted", { who: name(ranks) }), entry, ranks, firsts);
     }

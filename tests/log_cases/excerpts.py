@@ -31,3 +31,5 @@ HUNG = watchdog(range(4)) + torchrun(3, -6)
 case(
     "a node's table with no report", "".join(OTHER_NODE[1:]) + HUNG, "Watchdog", [], "nccl_watchdog"
 )
+ABORTED = "terminate called without an active exception\n" + torchrun(1, -6)
+case("an abort, and what led to it is cut", ABORTED, "terminate", [], "abort_at_exit", **UNKNOWN)

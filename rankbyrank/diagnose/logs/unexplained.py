@@ -71,7 +71,8 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
     # srun cancels its own step once a task has failed.
     entry = next((e.entry for e in firsts if e.entry not in ("", "job_cancelled")), "")
     finished = any(record.finish for record in job.records)
-    if entry == "abort_at_exit" and (finished or not (logged or departure.victims(job))):
+    untroubled = not (logged or departure.victims(job) or job.skimmed)
+    if entry == "abort_at_exit" and (finished or untroubled):
         ranks = ranks_of(e for e in by_role["exit"] if e.fields.get("signal") == "SIGABRT")
         summary = say("untidy" if finished else "aborted", who=name(ranks))
         return compose(summary, entry, ranks, firsts, index)
