@@ -129,7 +129,8 @@ window.rbrLogCaught = (tools, is, origin) => {
     if (!errors.length || errors.some(({ labels, fields }) => labels.rank || fields.pid)) return false;
     const prompts = [];
     let asked = 0;
-    for (const { number, text } of tools.lastRows(record)) {
+    for (const { number, text: row } of tools.lastRows(record)) {
+      const text = row.slice(tools.prefix(row).end);
       if (RE.asked.test(text)) asked = number;
       else if (asked && RE.answered.test(text)) {
         if (number - asked <= LONGEST_PROMPT) prompts.push([asked, number]);

@@ -145,7 +145,8 @@ window.rbrLogLines = (entryList, DATA) => {
   }
 
   function tag(line) {
-    const found = RE.tagged.exec(line.slice(0, 100)) ?? RE.worker_tag.exec(line.slice(0, 100));
+    const within = (text) => RE.tagged.exec(text.slice(0, 100)) ?? RE.worker_tag.exec(text.slice(0, 100));
+    const found = within(line.slice(prefix(line).end)) ?? within(line);
     return found && +found[1];
   }
 

@@ -401,7 +401,7 @@ window.rbrLogReader = (tools) => {
       }
     }
 
-    const plain = log.replace(RE.retagged, (_, tag, rest) => tag + rest.replaceAll(tag, "")).replace(RE.colour, "");
+    const plain = log.replaceAll("\xa0", " ").replace(RE.retagged, (_, tag, rest) => tag + rest.replaceAll(tag, "")).replace(RE.colour, "");
     record.skimmed = RE.midway.test(plain.slice(0, 400));
     const wrapped = pasted && plain.length <= LONGEST_PASTE;
     const text = wrapped ? tools.stripMargin(plain) : plain;

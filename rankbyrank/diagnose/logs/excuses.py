@@ -1,5 +1,6 @@
 """Finds what looks like the end of a rank, but was that of a helper or a subprocess, or is text."""
 
+from rankbyrank.diagnose.logs import lines
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record
 from rankbyrank.diagnose.logs.rules import RE
 
@@ -40,9 +41,10 @@ def only_samples(record: Record, events: list[Event]) -> bool:
         return False
     inside, asked = set[int](), 0
     for number, row in record.last_rows():
-        if RE.asked.search(row):
+        text = row[lines.prefix(row).end :]
+        if RE.asked.search(text):
             asked = number
-        elif asked and RE.answered.search(row):
+        elif asked and RE.answered.search(text):
             inside.update(range(asked, number) if number - asked <= _LONGEST_PROMPT else ())
             asked = 0
     return all(event.line in inside for event in errors)

@@ -133,8 +133,10 @@ def is_sample(line: str) -> bool:
 
 def tag(line: str) -> int | None:
     """The number in a script's own tag, as in ``[worker 2]``. It need not be a rank."""
-    found = RE.tagged.search(line[:100]) or RE.worker_tag.search(line[:100])
-    return int(found[1]) if found else None
+    for text in line[prefix(line).end :][:100], line[:100]:  # a tag may pass for a node's name
+        if found := RE.tagged.search(text) or RE.worker_tag.search(text):
+            return int(found[1])
+    return None
 
 
 def _is_mention(body: str, rule: Rule | None, phrase: Phrase | None) -> bool:

@@ -70,6 +70,7 @@ def _read(reader: "_Reader", chunks: Iterable[str], pasted: bool, index: Index) 
 
 
 def _plain(text: str) -> str:
+    text = text.replace("\xa0", " ")  # as copied from a web page or a chat
     if RE.tagged_twice.search(text):
         text = RE.retagged.sub(lambda found: found[1] + found[2].replace(found[1], ""), text)
     return str(RE.colour.sub("", text)) if sieve.may_be_coloured(text) else text
