@@ -131,7 +131,7 @@ window.rbrLogBlame = (tools, jobs) => {
 
   const stray = (job, lead) =>
     lead.labels.rank &&
-    survivedBefore(job, lead).findLast((e) => e.doubt === UNCAUGHT && !Object.keys(e.labels).length && e.file === lead.file && e.progress === lead.progress);
+    survivedBefore(job, lead).findLast((e) => e.doubt === UNCAUGHT && jobs.bare(e) && source(e) === source(lead) && e.progress === lead.progress);
 
   const isReport = (event) => !event.raised && !RE.soft_xid.test(event.text);
   const reason = (job, lead) =>

@@ -1,11 +1,13 @@
 // Other signs than steps that a job got over the errors that it printed: the twin of caught.py in
 // rankbyrank/diagnose/logs/, which gives the reasons.
-window.rbrLogCaught = (tools, is, origin) => {
+window.rbrLogCaught = (tools, is, origin, source, bare) => {
   "use strict";
 
   const { RE } = tools;
   const [LAST_LINES, COUNTED, SAID, NEAR, LONGEST_PROMPT] = [200, 5, 3, 12, 60];
   const [NONE, UNCAUGHT, LOGGED, HANDLED] = [0, 1, 2, 3];
+
+  const readsLikeLog = (row) => [0, 1, 2].some((most) => RE.logged.test(row.slice(tools.prefix(row, most).end).slice(0, 100)));
 
   function unreported(others, everything, errors) {
     const launched = new Set(everything.filter(is("agent")).map((event) => event.file));
@@ -64,7 +66,7 @@ window.rbrLogCaught = (tools, is, origin) => {
     const errors = events.filter((event) => event.doubt < HANDLED);
     const survived = new Set(passed.filter((event) => event.place).map(origin));
     if (errors.some((e) => e.labels.rank || e.role !== "cause" || !survived.has(origin(e)))) return false;
-    const logsOn = (record, errors) => saidAfter(record, errors.at(-1).line).some(({ row }) => RE.logged.test(row.slice(0, 100)));
+    const logsOn = (record, errors) => saidAfter(record, errors.at(-1).line).some(({ row }) => readsLikeLog(row));
     return inAll(records, errors, (record, errors) => !record.progress && logsOn(record, errors));
   }
 
@@ -72,7 +74,7 @@ window.rbrLogCaught = (tools, is, origin) => {
     const [first, last] = [errors.reduce((a, b) => (b.line < a.line ? b : a)), errors.reduce((a, b) => (b.line > a.line ? b : a))];
     const work = saidAfter(record, first.line)
       .filter(({ text }) => !RE.winds_up.test(text) && !RE.quits.test(text))
-      .filter(({ number, row }) => RE.logged.test(row.slice(0, 100)) || !errors.some(({ line }) => line <= number && number <= line + NEAR))
+      .filter(({ number, row }) => readsLikeLog(row) || !errors.some(({ line }) => line <= number && number <= line + NEAR))
       .map(({ number }) => number);
     const twins = errors.filter((event) => event !== last && origin(event) === origin(last)).map(({ line }) => line);
     const alike = twins.length ? !work.some((number) => twins.some((line) => line < number) && number < last.line) : last.copies > 1;
@@ -114,8 +116,8 @@ window.rbrLogCaught = (tools, is, origin) => {
     const first = events.find((event) => event.fields.launcher === "torchrun");
     const fatal = first && errors.find((event) => event.rank === first.rank && event.labels.rank);
     if (!fatal || RE.relays.test(fatal.message)) return [];
-    const bare = errors.filter((e) => !Object.keys(e.labels).length && e.rank === null && !e.threaded && e.doubt === UNCAUGHT);
-    return bare.filter((e) => e.file === fatal.file && e.line < fatal.line);
+    const unclaimed = errors.filter((e) => bare(e) && !e.threaded && e.doubt === UNCAUGHT);
+    return unclaimed.filter((e) => source(e) === source(fatal) && e.line < fatal.line);
   }
 
   function tidiedUp({ finish }, events, completed) {

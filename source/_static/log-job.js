@@ -12,8 +12,9 @@ window.rbrLogJob = (tools) => {
   const UNITS = [0, 31, 24, 60, 60];
   const time = (event) => RE.time.exec(event.text)?.slice(1).reduce((sum, part, i) => sum * UNITS[i] + +part, 0) ?? 0;
   const origin = ({ place, message }) => `${place}\n${message.split(":")[0]}`;
+  const bare = ({ rank, labels }) => rank === null && Object.keys(labels).every((name) => ["node", "task"].includes(name));
   const attempts = window.rbrLogAttempts(tools, is, source, time, origin);
-  const { survivedAll, shared, straysOf, tidiedUp, onlySamples, finishedAnyway } = window.rbrLogCaught(tools, is, origin);
+  const { survivedAll, shared, straysOf, tidiedUp, onlySamples, finishedAnyway } = window.rbrLogCaught(tools, is, origin, source, bare);
   const before = (a, b) => (a.file === b.file ? a.line < b.line : 0 < time(a) && time(a) < time(b));
   const earliest = (events) => events.reduce((first, event) => (!first || before(event, first) ? event : first), null);
   const ranksOf = (events) => [...new Set(events.map((e) => e.rank).filter((r) => r !== null))].sort((a, b) => a - b);
@@ -151,7 +152,7 @@ window.rbrLogJob = (tools) => {
       if (killed) return ((after(stop) || after(sweptUp)) && !event.fields.launcher) || after(ownWait) || (event.rank === null && after(wait));
       if (event.role === "cause" && aftermath.has(kind(event)) && after(wait)) return true;
       if (event.role === "cause" && event.raised) {
-        if (!Object.keys(event.labels).length && after(exit) && RE.relays.test(event.message)) return true;
+        if (bare(event) && after(exit) && RE.relays.test(event.message)) return true;
         if (quoted && RE.textless.test(event.message) && before(event, quoted)) return true;
         return after(ownWait) || (event.doubt !== UNCAUGHT && after(stop));
       }
@@ -194,5 +195,5 @@ window.rbrLogJob = (tools) => {
     return tiers.map(earliest).find(Boolean);
   }
 
-  return { assemble, isSure, withoutConsequences, firstCause, nextBest, is, before, earliest, ranksOf, ranksBesides, failures, stoppedSome, spawned, isWorld, source, origin };
+  return { assemble, isSure, withoutConsequences, firstCause, nextBest, is, before, earliest, ranksOf, ranksBesides, failures, stoppedSome, spawned, isWorld, source, origin, bare };
 };

@@ -144,6 +144,13 @@ window.rbrLogLines = (entryList, DATA) => {
     return found && !RE.not_own.test(text.slice(0, 300)) ? { said: found[1] } : null;
   }
 
+  function find({ regex, whole }, line) {
+    const found = regex.exec(line);
+    if (found || !whole) return found;
+    const { end } = prefix(line);
+    return line.slice(0, end).trimEnd().endsWith(":") ? null : regex.exec(line.slice(end));
+  }
+
   function tag(line) {
     const within = (text) => RE.tagged.exec(text.slice(0, 100)) ?? RE.worker_tag.exec(text.slice(0, 100));
     const found = within(line.slice(prefix(line).end)) ?? within(line);
@@ -171,7 +178,7 @@ window.rbrLogLines = (entryList, DATA) => {
     if (words.has("traceback") && RE.header.test(line)) return marked("", "header");
     if ((line.includes('File "') || line.includes("│")) && frame(line)) return marked("", "frame");
     if (words.has("above") && RE.link.test(line)) return marked("", "link");
-    let rule = rulesWithin(words).find(({ regex }) => regex.test(line));
+    let rule = rulesWithin(words).find((rule) => find(rule, line));
     const possible = phrasesWithin(words);
     const phrase = best(possible, line);
     const candidates = possible.filter(({ pieces, exact }) => pieces.length > 1 || exact);
@@ -296,6 +303,6 @@ window.rbrLogLines = (entryList, DATA) => {
 
   return {
     ...{ DATA, RE, entries, phrases, roleOf, row, best, lowest, compare, messageRule, say, most, lastPid },
-    ...{ shapes, letters, lastRows, strip, frame, prefix, look, said, tag, quote, stripMargin, unwrap, brokenPhrases, parts },
+    ...{ shapes, letters, lastRows, strip, frame, prefix, look, find, said, tag, quote, stripMargin, unwrap, brokenPhrases, parts },
   };
 };

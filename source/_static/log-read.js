@@ -209,7 +209,7 @@ window.rbrLogReader = (tools) => {
         stream.doubt = outer.doubt;
         stream.quoted ??= wrapped;
         if (lastPid(outer.message)) stream.quoted = { pid: lastPid(outer.message) };
-      } else if (kind === "frame") stream.doubt ??= LOGGED;
+      } else if (kind === "frame" && !stream.labels.rank) stream.doubt ??= LOGGED;
       const rank = RE.header.exec(line)?.groups.rank;
       if (rank) stream.quoted = { rank };
       if (stream.open === 1) stream.frames = [];
@@ -284,7 +284,7 @@ window.rbrLogReader = (tools) => {
     }
 
     function apply(rule, stream, number, line, prefix, look) {
-      const found = rule.regex.exec(line);
+      const found = tools.find(rule, line);
       let fields = Object.fromEntries(Object.entries(found.groups ?? {}).filter(([, value]) => value));
       if (rule.role === "world") {
         record.world = Math.max(record.world, fields.size ?? 0);
@@ -300,7 +300,7 @@ window.rbrLogReader = (tools) => {
       }
       const word = rule.role === "exit" ? found[0].slice(-20).toLowerCase() : rule.words[0];
       const event = make(rule.role, stream.labels, number, quote(line, word), rule.doubt);
-      Object.assign(event, { entry: rule.entry, message: quote(line.slice(found.index)) });
+      Object.assign(event, { entry: rule.entry, message: quote(found.input.slice(found.index)) });
       if (stream.open && RE.exception.test(line.slice(prefix.end))) stream.open--;
       if (!stream.linked || !stream.open) {
         close(stream);
@@ -349,7 +349,9 @@ window.rbrLogReader = (tools) => {
       const escaped = look.kind === "header" && RE.escaped.exec(line);
       if (escaped) {
         const end = escaped.index + escaped[0].length;
-        return [line.slice(0, end - 2), ...line.slice(end).replace(RE.escapes, "").split("\\n")].forEach((row) => read(number, row));
+        const rest = line.slice(end).replace(RE.escapes, "").split("\\n");
+        const head = line.slice(0, prefixOf(line).end);
+        return [line.slice(0, end - 2), ...rest.map((row) => head + row)].forEach((row) => read(number, row));
       }
       const first = look.kind === "raised" && RE.run_on.exec(line);
       if (first && [...streams.values()].reduce((n, { open }) => n + open, 0) > 1) {

@@ -104,7 +104,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, exits.length ? exits : guessed.length ? guessed : same, ranks);
     if (lead.labels.local && same.length === 1 && jobs.spawned(job)) summary += say("spawned");
     const onlyPrinted = likely.every((e) => e.doubt >= LOGGED && e.role === "cause");
-    const unseen = job.launched.length && job.launched.every(is("agent")) && !Object.keys(lead.labels).length;
+    const unseen = job.launched.length && job.launched.every(is("agent")) && jobs.bare(lead);
     const others = likely.filter(is("wait", "lost"));
     if ((onlyPrinted || unseen) && lead.place && !lead.delayed && !job.caught.length && !others.length) summary += say("maybe_caught");
     if (lead.tangled && lead.place && others.some((event) => event.tangled)) summary += say("tangled");
@@ -237,7 +237,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const port = lead.entry === "infiniband" && fromOmen(job, lead);
     if (port) return [port];
     const [lost] = departure.victimsOf(job);
-    if (lost && !Object.keys(lead.labels).length) departure.numbered(job, lead, lost);
+    if (lost && jobs.bare(lead)) departure.numbered(job, lead, lost);
     const found = [fromCause(job, lead, true)];
     const [taken, blamed] = [new Set([topic(lead)]), new Set(found[0].ranks)];
     for (const event of sure) {

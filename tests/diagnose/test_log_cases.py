@@ -102,3 +102,22 @@ def test_a_related_message_gets_its_own_row_and_not_the_entry_s_summary():
 def test_a_line_that_is_not_the_culprit_s_alone_is_not_quoted(name):
     (finding,) = diagnose(CASES[f"a mishap: {name}"].files).findings
     assert not any("bad batch" in evidence.text for evidence in finding.evidence)
+
+
+COLLECTED = {
+    "a time": lambda log: label("2026-03-04T10:00:00.123456789Z ", log),
+    "a container's name": lambda log: label("trainer-1  | ", log),
+    "no-break spaces": lambda log: log.replace("  ", "\xa0\xa0"),
+}
+
+
+@pytest.mark.parametrize("way", COLLECTED)
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if CASES[name].module in ("tags", "watched")]
+)
+def test_a_script_s_own_lines_count_after_a_prefix_too(name, way):
+    def answer(files):
+        return [(finding.entry, finding.ranks) for finding in diagnose(files).findings]
+
+    files = CASES[name].files
+    assert answer({file: COLLECTED[way](log) for file, log in files.items()}) == answer(files)

@@ -1,6 +1,6 @@
 """A part of a log must not give an answer that the whole would overturn."""
 
-from log_cases.parts import BUG, GLOO, UNKNOWN, case, torchrun, traceback, watchdog
+from log_cases.parts import BUG, CLOSED, GLOO, UNKNOWN, case, steps, torchrun, traceback, watchdog
 
 
 def table(*rows):
@@ -33,3 +33,10 @@ case(
 )
 ABORTED = "terminate called without an active exception\n" + torchrun(1, -6)
 case("an abort, and what led to it is cut", ABORTED, "terminate", [], "abort_at_exit", **UNKNOWN)
+
+# ---- Tracebacks that people have shortened.
+RESET = "[rank9]:[W225 09:12:38.6 TCPStore.cpp:122] [c10d] recvValue failed: reset by peer\n"
+SHORT = RESET + traceback(CLOSED, 9, top="main")
+case("torch's own warning excuses no traceback", SHORT, CLOSED, [], "connection_closed")
+HEADLESS = traceback(BUG, 3).partition("\n")[2] + steps(1, 2) + traceback(CLOSED, 0)
+case("a rank's traceback with no first line", HEADLESS, BUG, [3])

@@ -160,3 +160,4 @@ for before in ("ERROR bad response: ", "prompt: hello[rank0]: "):
 case("a crash in quotes", steps() + 'asked about "Segmentation fault (core dumped)"\n' + steps(5))
 ONE_LINE = "prompt: " + traceback(BUG).replace("\n", " ") + "\n"
 case("a traceback on one line of a prompt", steps() + ONE_LINE)
+case("a script's own word on a trial", steps() + "trial-3: Killed\n")

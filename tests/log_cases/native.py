@@ -9,6 +9,8 @@ for line, entry in {
     "[2]+  Hangup                  torchrun fit.py": "hangup",
     "job.sh: line 9:  4107 Illegal instruction     python fit.py": "exit_code_11",
     "Bus error": "exit_code_11",
+    "2026-03-04T10:00:00.123456789Z Killed": "exit_code_9",
+    "trainer-1  | Segmentation fault (core dumped)": "exit_code_11",
     # As bash 5.2 prints them in these languages.
     "job.sh: 第 2 行： 8839 已杀死               python3 fit.py": "exit_code_9",
     "job.sh: 第 2 行： 8880 段错误               （核心已转储）python3 fit.py": "exit_code_11",
@@ -20,7 +22,7 @@ for line, entry in {
     "make: *** [Makefile:4: fit] Killed": "exit_code_9",
     "YOUR APPLICATION TERMINATED WITH THE EXIT STRING: Killed (signal 9)": "exit_code_9",
 }.items():
-    case(f"an ending: {line}", steps() + line + "\n", line, [], entry)
+    case(f"an ending: {line}", steps() + line + "\n", line.replace("\xa0", " "), [], entry)
 for line, entry in {
     "State: OUT_OF_MEMORY (exit code 0)": "exit_code_9",
     "State: TIMEOUT (exit code 0)": "time_limit",
@@ -34,7 +36,7 @@ for line, entry in {
     "fit.service: Main process exited, code=exited, status=2/INVALIDARGUMENT": None,
     "Process finished with exit code 139 (interrupted by signal 11:SIGSEGV)": "exit_code_11",
 }.items():
-    case(f"an ending: {line}", steps() + line + "\n", line, [], entry)
+    case(f"an ending: {line}", steps() + line + "\n", line.replace("\xa0", " "), [], entry)
     case(f"another job's ending: {line}", line + "\n" + steps())
 for line in (
     "State: COMPLETED (exit code 0)",

@@ -1,6 +1,7 @@
 """What the cases are made of."""
 
 # ruff: noqa: E501
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ class Case:
     says: str = ""  # part of its summary
     explains: str = ""  # part of its cause and its advice, which end in "$"
     findings: int = 1
+    module: str = ""  # of this package
 
 
 CASES: dict[str, Case] = {}
@@ -26,7 +28,8 @@ CASES: dict[str, Case] = {}
 def case(name, log, quotes=None, ranks=(), entry=None, **more):
     assert name not in CASES
     files = log if isinstance(log, dict) else {"job.out": log}
-    CASES[name] = Case(files, quotes, tuple(ranks), entry, **more)
+    module = Path(inspect.currentframe().f_back.f_code.co_filename).stem
+    CASES[name] = Case(files, quotes, tuple(ranks), entry, module=module, **more)
 
 
 def label(prefix, text):

@@ -1,5 +1,7 @@
 """What a script's own lines add, when they are tagged with their rank."""
 
+import json
+
 from log_cases.parts import BUG, CLOSED, GLOO, UNKNOWN, case, steps, torchrun, traceback
 
 # ---- One rank says that it is done. torchrun stops it along with the victims.
@@ -43,3 +45,7 @@ SPAWNED = traceback("torch.multiprocessing.spawn.ProcessRaisedException: ")
 SPAWNED += f"\n-- Process 0 terminated with the following error:\n{traceback(CLOSED)}"
 RECORDS = '{"rank": 1, "event": "train"}\n{"rank": 2, "event": "done", "steps": 35}\n'
 case("done alone under mp.spawn", RECORDS + SPAWNED, '"done"', [2], "connection_closed")
+
+# ---- A structured logger's traceback, whose rank only torchrun gives.
+ESCAPED = json.dumps({"level": "error", "exc": traceback(BUG)}) + "\n"
+case("a traceback in a record, and an exit", ESCAPED + torchrun(1), BUG, [1])

@@ -85,8 +85,7 @@ def shared(records: Sequence[Record], passed: list[Event], events: list[Event]) 
         return False
     ends = [(r, by_file[r.name][-1].line) for r in records if r.name in by_file]
     return all(
-        not record.progress
-        and any(RE.logged.search(row[:100]) for _, row, _ in _said_after(record, line))
+        not record.progress and any(_reads_like_log(row) for _, row, _ in _said_after(record, line))
         for record, line in ends
     )
 
@@ -98,13 +97,18 @@ def _works_on(record: Record, errors: list[Event]) -> bool:
         number
         for number, row, text in _said_after(record, first)
         if not (RE.winds_up.search(text) or RE.quits.search(text))
-        and (RE.logged.search(row[:100]) or not any(0 <= number - e.line <= NEAR for e in errors))
+        and (_reads_like_log(row) or not any(0 <= number - e.line <= NEAR for e in errors))
     ]
     # When all ranks fail alike and exit with 0, what follows had been in their buffers.
     twins = [e.line for e in errors if e is not last and e.origin == last.origin]
     alike = last.copies > 1 and not twins
     alike |= bool(twins) and not any(min(twins) < number < last.line for number in work)
     return len(work) >= 2 and work[-1] > last.line and not alike
+
+
+def _reads_like_log(row: str) -> bool:
+    """A logger's own time or tag passes for a prefix, and may follow a collector's."""
+    return any(RE.logged.search(row[lines.prefix(row, most).end :][:100]) for most in range(3))
 
 
 def _by_file(errors: list[Event]) -> dict[str, list[Event]]:

@@ -63,7 +63,7 @@ def without_consequences(job: Job) -> list[Event]:
         if event.role == "cause" and (event.entry or event.origin) in aftermath and after(wait):
             return True
         if event.role == "cause" and event.raised:
-            if not event.labels and after(exit_) and RE.relays.search(event.message):
+            if event.bare and after(exit_) and RE.relays.search(event.message):
                 return True
             if quoted and RE.textless.search(event.message) and event.before(quoted):
                 return True

@@ -114,7 +114,7 @@ class Collector:
             stream.doubt, stream.quoted = outer.doubt, stream.quoted or wrapped
             if pid := last_pid(outer.message):  # Ray names the worker whose traceback follows
                 stream.quoted = {"pid": pid}
-        elif kind == "frame" and stream.doubt is None:
+        elif kind == "frame" and stream.doubt is None and "rank" not in stream.labels:
             stream.doubt = Doubt.LOGGED  # an excerpt, whose first frame says nothing
         if (header := RE.header.search(line)) and header["rank"]:
             stream.quoted = {"rank": header["rank"]}
@@ -222,7 +222,7 @@ class Collector:
     def _apply(
         self, rule: Rule, stream: Stream, number: int, line: str, prefix: Prefix, look: Look
     ) -> None:
-        found = rule.regex.search(line)
+        found = lines.find(rule, line)
         fields = {k: v for k, v in found.groupdict().items() if v} if found else {}
         if not found or rule.role == "world":
             self.record.world = max(self.record.world, int(fields.get("size", 0)))
@@ -240,7 +240,7 @@ class Collector:
         # An exit's status is last.
         word = found[0][-20:].lower() if rule.role == "exit" else rule.words[0]
         event = self._event(rule.role, stream, number, quote(line, word), doubt)
-        event.entry, event.message = rule.entry, quote(line[found.start() :])
+        event.entry, event.message = rule.entry, quote(found.string[found.start() :])
         if stream.open and RE.exception.search(line[prefix.end :]):
             stream.open -= 1
         if not stream.linked or stream.open == 0:

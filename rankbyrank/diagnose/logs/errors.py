@@ -110,7 +110,7 @@ def finding(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
 
 def _caveats(job: Job, lead: Event, same: list[Event], likely: list[Event]) -> str:
     only_printed = all(event.doubt >= Doubt.LOGGED and event.role == "cause" for event in likely)
-    unseen = {event.role for event in job.launched} == {"agent"} and not lead.labels
+    unseen = {event.role for event in job.launched} == {"agent"} and lead.bare
     doubted = (only_printed or unseen) and lead.place and not (lead.delayed or job.caught)
     others = [event for event in likely if event.role in ("wait", "lost")]
     holds = {

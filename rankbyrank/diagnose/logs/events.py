@@ -59,6 +59,11 @@ class Event:
         return self.file, self.labels.get("node", ""), self.labels.get("task", "")
 
     @property
+    def bare(self) -> bool:
+        """Nothing says which process printed it. A prefix may name its node."""
+        return self.rank is None and self.labels.keys() <= {"node", "task"}
+
+    @property
     def origin(self) -> tuple[str, str]:
         """The reader's line that raised it, and the kind of exception."""
         return self.place, self.message.split(":")[0]

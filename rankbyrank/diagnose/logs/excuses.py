@@ -18,9 +18,9 @@ def strays(events: list[Event]) -> set[int]:
     own = (e for e in errors if first and e.rank == first.rank and "rank" in e.labels)
     if not (fatal := next(own, None)) or RE.relays.search(fatal.message):
         return set()
-    bare = [e for e in errors if not e.labels and e.rank is None and not e.threaded]
+    bare = [e for e in errors if e.bare and not e.threaded]
     bare = [event for event in bare if event.doubt == Doubt.UNCAUGHT]
-    return {id(e) for e in bare if e.file == fatal.file and e.line < fatal.line}
+    return {id(e) for e in bare if e.source == fatal.source and e.line < fatal.line}
 
 
 def tidied_up(record: Record, events: list[Event], completed: bool) -> bool:

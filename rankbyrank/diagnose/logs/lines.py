@@ -92,7 +92,7 @@ def look(line: str, shape: bytes, index: Index) -> Look:
         return Look("link")
     rules, candidates = _LINES.within(words), index.gate.within(words)
     alarm = RE.alarm.search(line)
-    rule = next((rule for rule in rules if rule.regex.search(line)), None)
+    rule = next((rule for rule in rules if find(rule, line)), None)
     phrase = best(candidates, line)
     spanning = tuple(p for p in candidates if len(p.pieces) > 1 or p.exact)
     introduces = not mark and "rank" in words and RE.introduces.search(line)
@@ -122,6 +122,14 @@ def look(line: str, shape: bytes, index: Index) -> Look:
         return Look(kind, mark, candidates=spanning, warning=warning, exact=exact)
     meant, handled = message_rule(body), bool(RE.handled.search(line))
     return Look(kind, "", rule, phrase, spanning, meant, warning, handled, exact)
+
+
+def find(rule: Rule, line: str) -> re.Match[str] | None:
+    """After a name and a colon, as in ``trial-3: Killed``, the words may be a script's own."""
+    if (found := rule.regex.search(line)) or not rule.whole:
+        return found
+    end = prefix(line).end
+    return None if line[:end].rstrip().endswith(":") else rule.regex.search(line[end:])
 
 
 def is_sample(line: str) -> bool:

@@ -39,8 +39,8 @@ def dead_thread(job: Job, lead: Event) -> Event | None:
 
 def stray(job: Job, lead: Event) -> Event | None:
     """A subprocess that has just failed may be why a rank then does."""
-    errors = [e for e in _before(job, lead) if e.doubt == Doubt.UNCAUGHT and not e.labels]
-    errors = [e for e in errors if (e.file, e.progress) == (lead.file, lead.progress)]
+    errors = [e for e in _before(job, lead) if e.doubt == Doubt.UNCAUGHT and e.bare]
+    errors = [e for e in errors if (e.source, e.progress) == (lead.source, lead.progress)]
     return errors[-1] if errors and "rank" in lead.labels else None
 
 

@@ -75,7 +75,7 @@ def _attempt(job: Job, index: Index) -> list[Finding]:
         return [_from_ending(job, same, index)]
     if lead.entry == "infiniband" and (port := _from_omen(job, lead, index)):
         return [port]
-    if not lead.labels and (lost := departure.victims(job)):
+    if lead.bare and (lost := departure.victims(job)):
         echoes.numbered(job, lead, lost[0])
     found = [errors.finding(job, lead, index)]
     # Another error on other ranks is a finding of its own.
