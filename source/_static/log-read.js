@@ -217,7 +217,9 @@ window.rbrLogReader = (tools) => {
 
     function keep(stream, number, line, start) {
       touch(stream, number);
-      stream.frames.push({ number, text: line.slice(0, 1000), start });
+      const part = stream.frames.length && line.startsWith("│ ", start) && RE.boxed_part.exec(stream.frames.at(-1).text);
+      const text = part ? line.slice(0, start + 2) + part[1] + line.slice(start + 2) : line;
+      stream.frames.push({ number, text: text.slice(0, 1000), start });
       if (stream.frames.length > MOST_FRAME_LINES) stream.frames.splice(0, MOST_FRAME_LINES / 2);
     }
 

@@ -114,3 +114,17 @@ WORKER = "Original " + traceback("OSError: the image is truncated", top="_worker
 RECORDED = torchrun(1).replace("error_file: <N/A>", f"traceback : {label('  ', WRAPPED).strip()}")
 LOG = label("[rank1]: ", WRAPPED + WORKER) + steps(1, 1) + RECORDED
 case("the table's copy is no second error", LOG, "truncated", [1], says="image is truncated")
+
+# ---- rich breaks a long path where its box ends.
+ROWS = [
+    "/home/me/fit.py:9 in <module>",
+    "/env/lib/python3.12/site-packages/torch/nn/mo",
+    "dules.py:58 in call",
+]
+BOX = "╭── Traceback (most recent call last) ──╮\n" + "".join(f"│ {row:45} │\n" for row in ROWS)
+case(
+    "a library's path in two rows of a box",
+    f"{BOX}╰──╯\n{BUG}\n",
+    BUG,
+    explains="/home/me/fit.py:9",
+)

@@ -161,3 +161,7 @@ case("a crash in quotes", steps() + 'asked about "Segmentation fault (core dumpe
 ONE_LINE = "prompt: " + traceback(BUG).replace("\n", " ") + "\n"
 case("a traceback on one line of a prompt", steps() + ONE_LINE)
 case("a script's own word on a trial", steps() + "trial-3: Killed\n")
+
+# ---- Steps as a table, the way that trainers for reinforcement learning print them.
+ROWS = "".join(f"| iteration   | {n}     |\n| reward      | 9.0   |\n" for n in range(3))
+case("a table of each iteration", traceback(BUG, top="collect") + ROWS)

@@ -49,3 +49,9 @@ case("done alone under mp.spawn", RECORDS + SPAWNED, '"done"', [2], "connection_
 # ---- A structured logger's traceback, whose rank only torchrun gives.
 ESCAPED = json.dumps({"level": "error", "exc": traceback(BUG)}) + "\n"
 case("a traceback in a record, and an exit", ESCAPED + torchrun(1), BUG, [1])
+
+# ---- A structured logger's error on one line.
+RECORD = '{{"level": "error", "rank": {}, "error": "[Errno 28] No space left on device"}}\n'
+case("a record gives its rank", RECORD.format(2) + torchrun(1), "space", [2], "disk_full")
+EVERY = "".join(map(RECORD.format, range(4))) + torchrun(1)
+case("and every rank has one", EVERY, "space", [], "disk_full")

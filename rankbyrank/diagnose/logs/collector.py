@@ -123,6 +123,9 @@ class Collector:
 
     def _keep(self, stream: Stream, number: int, line: str, start: int) -> None:
         stream.seen, self.until = number, number + NEAR
+        boxed = stream.frames and line.startswith("│ ", start)
+        if boxed and (part := RE.boxed_part.search(stream.frames[-1][1])):
+            line = line[: start + 2] + part[1] + line[start + 2 :]
         stream.frames.append((number, line[:1000], start))
         if len(stream.frames) > MOST_FRAME_LINES:
             del stream.frames[: MOST_FRAME_LINES // 2]
