@@ -1,4 +1,4 @@
-// What a rank said last, when it left with no traceback: the twin of departure.py in
+// A rank's own last lines, as when it left with no traceback: the twin of departure.py in
 // rankbyrank/diagnose/logs/, which gives the reasons. `jobs` is from log-job.js.
 window.rbrLogDeparture = (tools, jobs) => {
   "use strict";
@@ -32,11 +32,12 @@ window.rbrLogDeparture = (tools, jobs) => {
     return said.findLast((event) => event.rank === gone[0]) ?? said.findLast(isGrave);
   }
 
-  function tailOf(job, record) {
+  function tailOf(job, record, only = RE.words) {
     return tools.lastRows(record).flatMap(({ number, text: line }) => {
-      const [look, prefix] = [tools.look(line), tools.prefix(line)];
+      const prefix = tools.prefix(line);
       const text = line.slice(prefix.end);
-      if (NOT_WORDS.includes(look.kind) || RE.not_script.test(line) || !RE.words.test(text)) return [];
+      const look = only.test(text) && RE.words.test(text) && !RE.not_script.test(line) && tools.look(line);
+      if (!look || NOT_WORDS.includes(look.kind)) return [];
       const event = {
         ...{ role: look.mark || (look.kind === "introduction" ? look.kind : "other"), file: record.name, line: number },
         ...{ text: quote(line), doubt: LOGGED, labels: { ...tools.said(RE.speaker, text), ...prefix.labels }, fields: {}, message: "", place: "", context: [] },
@@ -47,7 +48,7 @@ window.rbrLogDeparture = (tools, jobs) => {
   }
 
   const speaker = (event) => event.rank ?? tools.tag(event.text);
-  const tails = (job) => job.records.flatMap((record) => tailOf(job, record));
+  const tails = (job, only) => job.records.flatMap((record) => tailOf(job, record, only));
   const lastLines = (job, rank) => tails(job).filter((event) => speaker(event) === rank).slice(-2);
 
   function doneAlone(job) {
@@ -62,7 +63,7 @@ window.rbrLogDeparture = (tools, jobs) => {
   }
 
   function mishap(job, ranks) {
-    const notable = ranks.length ? tails(job).filter(({ message }) => RE.mishap.test(message)) : [];
+    const notable = ranks.length ? tails(job, RE.mishap) : [];
     const usual = new Set(notable.filter((event) => !ranks.includes(speaker(event))).map(({ message }) => tools.letters(message)));
     const own = notable.findLast(({ message }) => !usual.has(tools.letters(message)) && !tools.messageRule(message));
     return own && { ...own, rank: speaker(own) };

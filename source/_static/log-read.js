@@ -352,7 +352,7 @@ window.rbrLogReader = (tools) => {
       if (escaped) {
         const end = escaped.index + escaped[0].length;
         const rest = line.slice(end).replace(RE.escapes, "").split("\\n");
-        const head = line.slice(0, prefixOf(line).end);
+        const head = line.slice(0, prefixOf(line.slice(0, Math.min(escaped.index, 300))).end);
         return [line.slice(0, end - 2), ...rest.map((row) => head + row)].forEach((row) => read(number, row));
       }
       const first = look.kind === "raised" && RE.run_on.exec(line);

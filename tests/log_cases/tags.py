@@ -26,7 +26,7 @@ for theirs, ranks in (0, [1]), (1, []):
 HANG = "world size 4\n" + "".join(traceback(GLOO, rank) for rank in (0, 2, 3)) + torchrun(0)
 SKIP = "[rank {}] bad batch 6, action: skip\n"
 for name, lines, quotes, says in (
-    ("its own", SKIP.format(1), "bad batch", "only rank 1 printed"),
+    ("its own", SKIP.format(1), "bad batch", "is from rank 1"),
     ("every rank's", "".join(map(SKIP.format, range(4))), "Timed out", "timed out in a call"),
     ("a victim's", SKIP.format(2), "Timed out", "timed out in a call"),
 ):
@@ -55,3 +55,5 @@ RECORD = '{{"level": "error", "rank": {}, "error": "[Errno 28] No space left on 
 case("a record gives its rank", RECORD.format(2) + torchrun(1), "space", [2], "disk_full")
 EVERY = "".join(map(RECORD.format, range(4))) + torchrun(1)
 case("and every rank has one", EVERY, "space", [], "disk_full")
+QUOTING = json.dumps({"level": "error", "exc": traceback(BUG) + "[rank1]: stopping"}) + "\n"
+case("a traceback in a record, which quotes a prefix", QUOTING + torchrun(1), BUG, [1])

@@ -1,7 +1,8 @@
-"""Finds what a rank said last, when it left with no traceback: by ``sys.exit``, as a rule."""
+"""Reads a rank's own last lines, as when it left with no traceback: by ``sys.exit``, as a rule."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from re import Pattern
 from typing import NamedTuple
 
 from rankbyrank.diagnose.logs import lines
@@ -74,6 +75,8 @@ def done_alone(job: Job, index: Index) -> Event | None:
     exits = [event for event in likely(job, "exit") if event.rank not in ranks_of(lost)]
     if not lost or exits or any(event.rank is None for event in lost):
         return None
+    if not any(RE.over.search(row) for record in job.records for _, row in record.last_rows()):
+        return None  # which is far quicker to see
     last = {_speaker(e): e for record in job.records for e in tail(job, record, index)}
     done = [rank for rank, event in last.items() if RE.over.search(event.message)]
     if len(done) != 1 or done[0] in (None, *ranks_of(lost)):
@@ -89,9 +92,8 @@ def last_lines(job: Job, rank: int, index: Index) -> list[Event]:
 
 def mishap(job: Job, ranks: list[int], index: Index) -> Event | None:
     """A line about an error or skipped work, with none like it from any other rank."""
-    records = job.records if ranks else ()
-    said_last = (event for record in records for event in tail(job, record, index))
-    notable = [e for e in said_last if RE.mishap.search(e.message)]
+    records = [r for r in job.records if ranks and RE.mishap.search(r.tail)]
+    notable = [event for record in records for event in tail(job, record, index, RE.mishap)]
     usual = {lines.letters(e.message) for e in notable if _speaker(e) not in ranks}
     own = [e for e in notable if lines.letters(e.message) not in usual]
     own = [e for e in own if not message_rule(e.message)]
@@ -139,12 +141,14 @@ def _gives_reason(event: Event) -> bool:
     return _quits(event) or bool(failed and not RE.handled.search(event.text))
 
 
-def tail(job: Job, record: Record, index: Index) -> Iterator[Event]:
+def tail(job: Job, record: Record, index: Index, only: Pattern[str] = RE.words) -> Iterator[Event]:
     """The script's own lines at the end of a log."""
     for number, line in record.last_rows():
-        look, prefix = lines.look(line, lines.shapes(line), index), lines.prefix(line)
+        prefix = lines.prefix(line)
         text = line[prefix.end :]
-        if look.kind in _NOT_WORDS or RE.not_script.search(line) or not RE.words.search(text):
+        if not (only.search(text) and RE.words.search(text)) or RE.not_script.search(line):
+            continue
+        if (look := lines.look(line, lines.shapes(line), index)).kind in _NOT_WORDS:
             continue
         labels = said(RE.speaker, text) | {name: line[a:b] for name, a, b in prefix.labels}
         role = look.mark or ("introduction" if look.kind == "introduction" else "other")

@@ -178,7 +178,7 @@ class _Reader:
         look = lines.step_look(line) if dull else self._looks.get(shape) or self._look(line, shape)
         if look.kind == "header" and (found := RE.escaped.search(line)):
             rest = RE.escapes.sub("", line[found.end() :]).split("\\n")
-            head = line[: lines.prefix(line).end]
+            head = line[: lines.prefix(line[: min(found.start(), 300)]).end]
             for row in (line[: found.end() - 2], *(head + row for row in rest)):
                 self._read(number, row, shapes(row))
             return
