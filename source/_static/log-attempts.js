@@ -3,7 +3,7 @@
 window.rbrLogAttempts = (tools, is, source, time, origin) => {
   "use strict";
 
-  const [NONE, UNCAUGHT, LOGGED, HANDLED, PAUSE] = [0, 1, 2, 3, 60];
+  const [NONE, UNCAUGHT, LOGGED, HANDLED, PAUSE, SAID_AGAIN] = [0, 1, 2, 3, 60, 5];
 
   const wentOn = (record, line, progress, until) =>
     until ? [until.progress - progress, false] : [record.progress - progress, record.finish > line];
@@ -32,7 +32,15 @@ window.rbrLogAttempts = (tools, is, source, time, origin) => {
       const gaveUp = until && (until.role === "summary" || until.fields.launcher === "table");
       return event.fields.launcher === "torchrun" && steps >= (finished ? 1 : 2) && !gaveUp;
     };
+    const last = events.findLast((event) => event.doubt < HANDLED);
+    if (last?.fields.launcher === "torchrun" && startsOver(record, last.line)) return last.line;
     return events.findLast(wentAgain)?.line ?? 0;
+  }
+
+  function startsOver(record, line) {
+    const rows = tools.lastRows(record).filter(({ text }) => tools.RE.words.test(text) && !tools.RE.not_script.test(text));
+    const [before, after] = [rows.filter(({ number }) => number < line), rows.filter(({ number }) => number > line)];
+    return after.length >= SAID_AGAIN && before.some(({ text }) => tools.letters(text) === tools.letters(after[0].text));
   }
 
   function requeued(record, events) {

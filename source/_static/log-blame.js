@@ -37,10 +37,12 @@ window.rbrLogBlame = (tools, jobs) => {
   }
 
   function filteredOut(job, same) {
-    const shown = new Set(job.events.filter((event) => event.labels.rank).map((event) => event.labels.local));
-    if (!same.every(({ raised, labels }) => raised && labels.local === "0" && labels.rank)) return [];
+    const shown = job.events.filter((event) => event.labels.rank && event.raised);
+    const filtered = same.every(({ labels }) => labels.local === "0");
+    if (!(filtered || job.skimmed) || !same.every(({ raised, labels }) => raised && labels.rank)) return [];
+    const isShown = ({ rank, fields }) => shown.some((event) => event.labels.local === fields.local || event.rank === rank);
     const first = jobs.failures(job.events).filter((event) => event.file === same[0].file && event.rank !== null);
-    return ranksOf(first.slice(0, 1).filter((event) => !shown.has(event.fields.local) && !event.fields.signal));
+    return ranksOf(first.slice(0, 1).filter((event) => !isShown(event) && !event.fields.signal));
   }
 
   function leftOver(job, victims) {

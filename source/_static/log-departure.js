@@ -124,7 +124,8 @@ window.rbrLogDeparture = (tools, jobs) => {
   }
 
   function numbered(job, event, echo) {
-    const [tag, exit] = [ownTag(event, echo), job.events.find(is("exit"))];
+    const exit = job.events.find(is("exit"));
+    const tag = echo ? ownTag(event, echo) : exit && String(tools.tag(event.notice || event.text) ?? "");
     if (!tag || event.rank !== null || (exit && exit.fields.local !== tag)) return event;
     event.labels = { ...event.labels, local: tag };
     return Object.assign(event, { rank: job.rankOf(event) });

@@ -232,6 +232,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       }
       Object.assign(lead, { role: "cause", doubt: LOGGED });
     }
+    if (lead.role === "wait" && jobs.bare(lead)) departure.numbered(job, lead);
     if (lead.role === "wait") return [leftEarly(job) ?? fromWait(job, lead)];
     if (is("ending", "stop")(lead)) return [fromEnding(job, [lead, ...job.events.filter((e) => e.entry === lead.entry)])];
     const port = lead.entry === "infiniband" && fromOmen(job, lead);

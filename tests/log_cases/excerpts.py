@@ -40,3 +40,6 @@ SHORT = RESET + traceback(CLOSED, 9, top="main")
 case("torch's own warning excuses no traceback", SHORT, CLOSED, [], "connection_closed")
 HEADLESS = traceback(BUG, 3).partition("\n")[2] + steps(1, 2) + traceback(CLOSED, 0)
 case("a rank's traceback with no first line", HEADLESS, BUG, [3])
+LATE = traceback(BUG, 0).partition("\n")[2]
+case("the first to fail is above the paste", LATE + torchrun(1), BUG, [], says="failed alike")
+case("the first to fail is in the paste", LATE + torchrun(0), BUG, [0])

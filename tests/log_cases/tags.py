@@ -57,3 +57,15 @@ EVERY = "".join(map(RECORD.format, range(4))) + torchrun(1)
 case("and every rank has one", EVERY, "space", [], "disk_full")
 QUOTING = json.dumps({"level": "error", "exc": traceback(BUG) + "[rank1]: stopping"}) + "\n"
 case("a traceback in a record, which quotes a prefix", QUOTING + torchrun(1), BUG, [1])
+
+# ---- A short tag in a logger's column.
+COLUMN = "10:00:01 | ERROR    | r1 | An error has been caught\n" + traceback(GLOO)
+case("a column's tag", COLUMN + torchrun(1, per_node=2), "Timed out", [0], "gloo_timeout")
+case("which torchrun belies", COLUMN + torchrun(0, per_node=2), "Timed out", [], "gloo_timeout")
+
+# ---- torchrun restarts a job that has no steps.
+SHARDS = "".join(f"embedded shard={n} rank=0\n" for n in range(5))
+FAILED = SHARDS + traceback(BUG, 1) + torchrun(1, table=False)
+case("a restart, and the same lines again", FAILED + SHARDS)
+case("no restart: other lines follow", FAILED + "copying the logs\n" * 5, BUG, [1])
+case("no restart: a table follows", SHARDS + traceback(BUG, 1) + torchrun(1) + SHARDS, BUG, [1])

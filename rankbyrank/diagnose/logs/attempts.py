@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankbyrank.diagnose.logs.events import LAUNCHES, Doubt, Event, Record
+from rankbyrank.diagnose.logs.lines import letters
 from rankbyrank.diagnose.logs.rules import RE
 
 _PAUSE = 60  # seconds: a launch that comes sooner after a failure is taken for a script's
+_SAID_AGAIN = 5  # lines
 
 
 class Start(NamedTuple):
@@ -129,7 +131,21 @@ def _restarted(record: Record, events: list[Event]) -> int:
             gave_up = until and (until.role == "summary" or until.fields.get("launcher") == "table")
             if steps >= (1 if finished else 2) and not gave_up:
                 latest = event.line
-    return latest
+    last = next((event for event in reversed(events) if event.doubt < Doubt.HANDLED), None)
+    reported = last and last.fields.get("launcher") == "torchrun"
+    return last.line if last and reported and _starts_over(record, last.line) else latest
+
+
+def _starts_over(record: Record, line: int) -> bool:
+    """With no steps to go by: the script says again what it said before, and goes on."""
+    rows = [
+        (number, letters(row))
+        for number, row in record.last_rows()
+        if RE.words.search(row) and not RE.not_script.search(row)
+    ]
+    before = {style for number, style in rows if number < line}
+    after = [style for number, style in rows if number > line]
+    return len(after) >= _SAID_AGAIN and after[0] in before
 
 
 def _requeued(record: Record, events: list[Event]) -> int:

@@ -69,14 +69,19 @@ def first_out(job: Job, lead: Event) -> list[Event]:
 def filtered_out(job: Job, same: list[Event]) -> list[int]:
     """The rank that torchrun saw fail first, when it shows only the output of others.
 
-    That is what --local-ranks-filter 0 does. The hidden ranks may all have failed alike.
+    --local-ranks-filter 0 does that, as does a paste that starts late. The hidden ranks may all
+    have failed alike.
     """
-    shown = {event.labels.get("local") for event in job.events if "rank" in event.labels}
-    if not all(e.raised and e.labels.get("local") == "0" and "rank" in e.labels for e in same):
+    shown = [event for event in job.events if "rank" in event.labels and event.raised]
+    filtered = all(event.labels.get("local") == "0" for event in same)
+    if not (filtered or job.skimmed) or not all(e.raised and "rank" in e.labels for e in same):
         return []
     first = [e for e in failures(job.events) if e.file == same[0].file and e.rank is not None]
     raised = [event for event in first[:1] if "signal" not in event.fields]  # a victim aborts
-    return ranks_of(event for event in raised if event.fields["local"] not in shown)
+    places = {event.labels.get("local") for event in shown}
+    return ranks_of(
+        e for e in raised if e.fields["local"] not in places and e.rank not in ranks_of(shown)
+    )
 
 
 def left_over(job: Job, victims: list[Event]) -> list[int]:

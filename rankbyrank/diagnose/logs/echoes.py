@@ -33,10 +33,14 @@ def find(job: Job, index: Index) -> Event | None:
     return None
 
 
-def numbered(job: Job, event: Event, echo: Event) -> Event:
-    """A `worker` that loses its connection is a rank. Its tag serves, if no launcher differs."""
+def numbered(job: Job, event: Event, echo: Event | None = None) -> Event:
+    """A `worker` that loses its connection is a rank. Its tag serves, if no launcher differs.
+
+    With no such victim, a launcher must bear the tag out.
+    """
     exits = [each for each in job.events if each.role == "exit"]
-    local = _own_tag(event, echo)
+    own = tag(event.notice or event.text) if exits else None
+    local = _own_tag(event, echo) if echo else "" if own is None else str(own)
     if local and event.rank is None and (not exits or exits[0].fields.get("local") == local):
         event.labels = event.labels | {"local": local}
         event.rank = job.size.rank_of(event)

@@ -69,6 +69,8 @@ def _attempt(job: Job, index: Index) -> list[Finding]:
             return [left_early(job, index) or departed(job, index)]
         lead.role, lead.doubt = "cause", Doubt.LOGGED
     if lead.role == "wait":
+        if lead.bare:
+            echoes.numbered(job, lead)
         return [left_early(job, index) or _from_wait(job, lead, index)]
     if lead.role in ("ending", "stop"):
         same = [lead, *(event for event in job.events if event.entry == lead.entry)]
