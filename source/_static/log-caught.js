@@ -99,14 +99,14 @@ window.rbrLogCaught = (tools, is, origin, source, bare) => {
     return errors.every(printed) && !grave && inAll(records, errors, goneOn);
   }
 
-  function survivedAll(records, everything, passed, events) {
+  function survivedAll(records, everything, events, byAll) {
     const errors = events.filter((event) => event.doubt < HANDLED);
     if (errors.every((event) => event.doubt === LOGGED)) {
       const troubled = new Set(errors.map((event) => event.file));
       if (!errors.length || records.some((record) => record.finish && !troubled.has(record.name))) return [];
       if (gotOver(records, everything, errors)) return errors.filter(is("cause"));
     }
-    return wasWatched(records, everything, errors) || shared(records, passed, errors) ? errors : null;
+    return byAll || wasWatched(records, everything, errors) ? errors : null;
   }
 
   // ---- The twin of excuses.py.

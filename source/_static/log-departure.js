@@ -32,11 +32,11 @@ window.rbrLogDeparture = (tools, jobs) => {
     return said.findLast((event) => event.rank === gone[0]) ?? said.findLast(isGrave);
   }
 
-  function tailOf(job, record, only = RE.words) {
+  function tailOf(job, record, only) {
     return tools.lastRows(record).flatMap(({ number, text: line }) => {
       const prefix = tools.prefix(line);
       const text = line.slice(prefix.end);
-      const look = only.test(text) && RE.words.test(text) && !RE.not_script.test(line) && tools.look(line);
+      const look = (!only || only.test(text)) && RE.words.test(text) && !RE.not_script.test(line) && tools.look(line);
       if (!look || NOT_WORDS.includes(look.kind)) return [];
       const event = {
         ...{ role: look.mark || (look.kind === "introduction" ? look.kind : "other"), file: record.name, line: number },
@@ -103,7 +103,7 @@ window.rbrLogDeparture = (tools, jobs) => {
 
   function leadsTo(event, echo) {
     if (isHearsay(echo)) return event.rank !== null && RE.reason.test(event.message);
-    if (ownTag(event, echo) && RE.names_error.test(event.message)) return true;
+    if (differ(event, echo) && RE.names_error.test(event.message)) return true;
     const [ours, theirs] = [event.message, echo.message].map(tools.letters);
     let shared = 0;
     while (shared < ours.length && ours[shared] === theirs[shared]) shared++;
@@ -118,15 +118,17 @@ window.rbrLogDeparture = (tools, jobs) => {
     return found && numbered(job, found, echo);
   }
 
-  function ownTag(event, echo) {
-    const [ours, theirs] = [event, echo].map(({ notice, text }) => tools.tag(notice || text));
-    return ours === null || theirs === null || ours === theirs ? "" : String(ours);
+  const tagOf = ({ notice, text }) => String(tools.tag(notice || text) ?? "");
+
+  function differ(event, echo) {
+    const [ours, theirs] = [event, echo].map(tagOf);
+    return ours && theirs && ours !== theirs;
   }
 
   function numbered(job, event, echo) {
-    const exit = job.events.find(is("exit"));
-    const tag = echo ? ownTag(event, echo) : exit && String(tools.tag(event.notice || event.text) ?? "");
-    if (!tag || event.rank !== null || (exit && exit.fields.local !== tag)) return event;
+    const [tag, exit] = [tagOf(event), job.events.find(is("exit"))];
+    const supported = echo ? differ(event, echo) : tag && exit;
+    if (!supported || event.rank !== null || (exit && exit.fields.local !== tag)) return event;
     event.labels = { ...event.labels, local: tag };
     return Object.assign(event, { rank: job.rankOf(event) });
   }

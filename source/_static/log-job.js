@@ -87,9 +87,10 @@ window.rbrLogJob = (tools) => {
         else if (!old) passed.push(event);
       }
     }
-    const overtaken = shared(records, passed, events) ? [] : attempts.overtaken(passed, events);
+    const byAll = shared(records, passed, events);
+    const overtaken = byAll ? [] : attempts.overtaken(passed, events);
     events = overtaken.concat(events);
-    const excused = survivedAll(records, everything, passed, events);
+    const excused = survivedAll(records, everything, events, byAll);
     if (excused) [events, caught] = [[], excused];
     const strays = new Set(straysOf(events));
     events = events.filter((event) => !strays.has(event));

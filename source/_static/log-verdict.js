@@ -101,7 +101,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       ranks = blameless ? blame.outvoted(job, same) : blame.named(same);
       if (ranks.length) summary += say(blameless ? "outvoted" : "named", { who: name(ranks) });
     }
-    summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, exits.length ? exits : guessed.length ? guessed : same, ranks);
+    const gone = [...exits, ...guessed];
+    summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, gone.length ? gone : same, ranks);
     if (lead.labels.local && same.length === 1 && jobs.spawned(job)) summary += say("spawned");
     const onlyPrinted = likely.every((e) => e.doubt >= LOGGED && e.role === "cause");
     const unseen = job.launched.length && job.launched.every(is("agent")) && jobs.bare(lead);
@@ -109,7 +110,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if ((onlyPrinted || unseen) && lead.place && !lead.delayed && !job.caught.length && !others.length) summary += say("maybe_caught");
     if (lead.tangled && lead.place && others.some((event) => event.tangled)) summary += say("tangled");
     if (job.overtaken.includes(lead)) summary += say("overtaken");
-    const shown = [...distinct([lead, spoken, ...same]), ...[...exits, ...guessed].slice(0, 1), ...victims.slice(0, 1)];
+    const shown = [...distinct([lead, spoken, ...same]), ...gone.slice(0, 1), ...victims.slice(0, 1)];
     const stalled = lead.fields.signal && blame.stalled(job, lead);
     const beside = {
       stalled: !same.includes(stalled) && stalled,

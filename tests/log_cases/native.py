@@ -36,7 +36,7 @@ for line, entry in {
     "fit.service: Main process exited, code=exited, status=2/INVALIDARGUMENT": None,
     "Process finished with exit code 139 (interrupted by signal 11:SIGSEGV)": "exit_code_11",
 }.items():
-    case(f"an ending: {line}", steps() + line + "\n", line.replace("\xa0", " "), [], entry)
+    case(f"an ending: {line}", steps() + line + "\n", line, [], entry)
     case(f"another job's ending: {line}", line + "\n" + steps())
 for line in (
     "State: COMPLETED (exit code 0)",

@@ -132,7 +132,7 @@ def _tags(job: Job) -> set[int]:
 
 
 def _processes(events: list[Event]) -> set[object]:
-    return {(event.source, event.fields["pid"]) for event in events if "pid" in event.fields}
+    return {event.process for event in events if "pid" in event.fields}
 
 
 def compares(same: list[Event]) -> bool:

@@ -15,11 +15,11 @@ _SAID = 3  # lines that follow another program's error, or that count to a total
 
 
 def survived_all(
-    records: Sequence[Record], everything: list[Event], passed: list[Event], events: list[Event]
+    records: Sequence[Record], everything: list[Event], events: list[Event], by_all: bool
 ) -> list[Event] | None:
     """If the job got over all of ``events``, the errors among them to warn of.
 
-    ``passed`` are errors that steps follow. ``everything`` has the launchers' facts too.
+    ``everything`` has the launchers' facts too, and ``by_all`` is the answer of ``shared``.
     """
     errors = [event for event in events if event.doubt < Doubt.HANDLED]
     if all(event.doubt == Doubt.LOGGED for event in errors):
@@ -29,8 +29,7 @@ def survived_all(
             return []
         if _got_over(records, everything, errors):
             return [event for event in errors if event.role == "cause"]
-    gone_on = _was_watched(records, everything, errors) or shared(records, passed, errors)
-    return errors if gone_on else None
+    return errors if by_all or _was_watched(records, everything, errors) else None
 
 
 def _got_over(records: Sequence[Record], everything: list[Event], errors: list[Event]) -> bool:

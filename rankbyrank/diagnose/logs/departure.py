@@ -72,16 +72,16 @@ def printed(job: Job, index: Index) -> Departure | None:
 def done_alone(job: Job, index: Index) -> Event | None:
     """The last line of the one rank that the others lost, if only it says that its work is over."""
     lost = victims(job)
-    exits = [event for event in likely(job, "exit") if event.rank not in ranks_of(lost)]
-    if not lost or exits or any(event.rank is None for event in lost):
+    followers = set(ranks_of(lost))
+    if not lost or any(event.rank not in followers for event in (*likely(job, "exit"), *lost)):
         return None
     if not any(RE.over.search(row) for record in job.records for _, row in record.last_rows()):
         return None  # which is far quicker to see
     last = {_speaker(e): e for record in job.records for e in tail(job, record, index)}
     done = [rank for rank, event in last.items() if RE.over.search(event.message)]
-    if len(done) != 1 or done[0] in (None, *ranks_of(lost)):
+    if len(done) != 1 or done[0] in (None, *followers):
         return None
-    unheard = {*last, *ranks_besides(job, lost)} - {None, *done, *ranks_of(lost)}
+    unheard = {*last, *ranks_besides(job, lost)} - {None, *done, *followers}
     return None if unheard and not spawned(job) else replace(last[done[0]], rank=done[0])
 
 
@@ -141,12 +141,16 @@ def _gives_reason(event: Event) -> bool:
     return _quits(event) or bool(failed and not RE.handled.search(event.text))
 
 
-def tail(job: Job, record: Record, index: Index, only: Pattern[str] = RE.words) -> Iterator[Event]:
+def tail(
+    job: Job, record: Record, index: Index, only: Pattern[str] | None = None
+) -> Iterator[Event]:
     """The script's own lines at the end of a log."""
     for number, line in record.last_rows():
         prefix = lines.prefix(line)
         text = line[prefix.end :]
-        if not (only.search(text) and RE.words.search(text)) or RE.not_script.search(line):
+        if (only and not only.search(text)) or not RE.words.search(text):
+            continue
+        if RE.not_script.search(line):
             continue
         if (look := lines.look(line, lines.shapes(line), index)).kind in _NOT_WORDS:
             continue

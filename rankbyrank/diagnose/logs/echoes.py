@@ -39,17 +39,22 @@ def numbered(job: Job, event: Event, echo: Event | None = None) -> Event:
     With no such victim, a launcher must bear the tag out.
     """
     exits = [each for each in job.events if each.role == "exit"]
-    own = tag(event.notice or event.text) if exits else None
-    local = _own_tag(event, echo) if echo else "" if own is None else str(own)
-    if local and event.rank is None and (not exits or exits[0].fields.get("local") == local):
+    local = _tag(event)
+    supported = _differ(event, echo) if echo else bool(local and exits)
+    if supported and event.rank is None and (not exits or exits[0].fields.get("local") == local):
         event.labels = event.labels | {"local": local}
         event.rank = job.size.rank_of(event)
     return event
 
 
-def _own_tag(event: Event, echo: Event) -> str:
-    ours, theirs = (tag(each.notice or each.text) for each in (event, echo))
-    return "" if None in (ours, theirs) or ours == theirs else str(ours)
+def _tag(event: Event) -> str:
+    number = tag(event.notice or event.text)
+    return "" if number is None else str(number)
+
+
+def _differ(event: Event, echo: Event) -> bool:
+    ours, theirs = _tag(event), _tag(echo)
+    return bool(ours and theirs) and ours != theirs
 
 
 def _is_hearsay(event: Event) -> bool:
@@ -60,7 +65,7 @@ def _is_hearsay(event: Event) -> bool:
 def _leads_to(event: Event, echo: Event) -> bool:
     if _is_hearsay(echo):
         return event.rank is not None and bool(RE.reason.search(event.message))
-    if _own_tag(event, echo) and RE.names_error.search(event.message):
+    if _differ(event, echo) and RE.names_error.search(event.message):
         return True
     pairs = zip(letters(event.message), letters(echo.message), strict=False)
     start = "".join(ours for ours, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))

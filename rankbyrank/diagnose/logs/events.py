@@ -59,6 +59,11 @@ class Event:
         return self.file, self.labels.get("node", ""), self.labels.get("task", "")
 
     @property
+    def process(self) -> tuple[object, str | None]:
+        """The one that a launcher's line is about."""
+        return self.source, self.fields.get("pid")
+
+    @property
     def bare(self) -> bool:
         """Nothing says which process printed it. A prefix may name its node."""
         return self.rank is None and self.labels.keys() <= {"node", "task"}

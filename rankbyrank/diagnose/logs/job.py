@@ -58,9 +58,10 @@ def assemble(records: Sequence[Record]) -> Job:
                 (earlier if old else now).append(event)
             elif not old:
                 passed.append(event)
-    overtaken = [] if shared(records, passed, now) else attempts.overtaken(passed, now)
+    by_all = shared(records, passed, now)
+    overtaken = [] if by_all else attempts.overtaken(passed, now)
     now, caught = [*overtaken, *now], list[Event]()
-    if (excused := survived_all(records, everything, passed, now)) is not None:
+    if (excused := survived_all(records, everything, now, by_all)) is not None:
         now, caught = [], excused
     strays = excuses.strays(now)
     now = [event for event in now if id(event) not in strays]
@@ -119,17 +120,17 @@ def spawned(job: Job) -> bool:
 
 def _read_signals(events: list[Event]) -> None:
     """A signal is a cause or an ending, unless the launcher sent it to clear up."""
-    closed = {(event.source, event.fields["pid"]) for event in events if event.role == "closed"}
+    closed = {event.process for event in events if event.role == "closed"}
     # One that failed by itself is not among them, though one on another node may share its number.
     # But with @record, torchrun may report a victim that it has stopped as the first to fail.
     failed = [event for event in failures(events) if event.fields["code"] != "-15"]
-    closed -= {(event.source, event.fields.get("pid")) for event in failed}
+    closed -= {event.process for event in failed}
     crashes = {event.fields["code"] for event in failed} - {"-9"}
     # Nor is one that had crashed in the same way, before the launcher got to it.
     alike = [
         e for e in events if e.fields.get("code", "")[:1] == "-" and e.fields["code"] in crashes
     ]
-    closed -= {(event.source, event.fields.get("pid")) for event in alike}
+    closed -= {event.process for event in alike}
     closed |= _stopped_in_table(events)
     for event in events:
         if event.role not in ("exit", "signal"):
@@ -140,7 +141,7 @@ def _read_signals(events: list[Event]) -> None:
         signal = DATA["signals"].get(_SIGNALS.get(event.fields.get("signal", number)), {})
         if signal:
             event.fields["signal"] = signal["names"][0]
-        if event.fields.get("code") == "0" or (event.source, event.fields.get("pid")) in closed:
+        if event.fields.get("code") == "0" or event.process in closed:
             event.role = "closed"
         elif entry := signal.get("entry", "terminated" if event.role == "signal" else ""):
             event.role, event.entry = DATA["roles"][entry], entry
@@ -148,13 +149,13 @@ def _read_signals(events: list[Event]) -> None:
             event.role, event.entry = "stop", "terminated"
 
 
-def _stopped_in_table(events: list[Event]) -> set[tuple[tuple[str, str, str], str]]:
+def _stopped_in_table(events: list[Event]) -> set[tuple[object, str | None]]:
     """A paste may have only torchrun's table. It lists those that it stopped above the first."""
-    reported = {(event.source, event.fields.get("pid")) for event in failures(events)}
+    reported = {event.process for event in failures(events)}
     rows = [e for e in events if e.fields.get("launcher") == "table" and "pid" in e.fields]
     last = {e.source: e.line for e in rows if e.fields.get("code", "-15") != "-15"}
     rows = [e for e in rows if e.fields.get("code") == "-15" and e.line < last.get(e.source, 0)]
-    return {(event.source, event.fields["pid"]) for event in rows} - reported
+    return {event.process for event in rows} - reported
 
 
 def _without_copies(logs: list[_Log]) -> list[_Log]:
