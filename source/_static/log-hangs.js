@@ -165,6 +165,16 @@ window.rbrLogHangs = (tools, jobs, blame) => {
 
   const hasEnded = (job) => job.events.some(is("exit", "summary", "stop", "ending"));
 
+  function ifIncomplete(job, lead, silent) {
+    const perFile = groupBy(job.events.filter((e) => e.role === "wait" && e.rank !== null), (e) => e.file).map((each) => ranksOf(each).length);
+    const heard = new Set([...job.events, ...job.launched].map(({ file }) => file.replace(RE.stream, "")));
+    const quiet = job.records.some((record) => !heard.has(record.name.replace(RE.stream, "")));
+    const aFilesWorth = perFile.length > 1 && silent.length >= tools.most(perFile);
+    if (aFilesWorth && !quiet && !silent.some((rank) => job.filed.has(rank))) return say("no_file", { who: name(silent) });
+    if (job.filed.size) return "";
+    return lead.line === 1 ? say("maybe_cut") : hasEnded(job) ? "" : say("unended");
+  }
+
   function outlived(job, waits, ranks) {
     const failed = jobs.failures(job.launched);
     return jobs.stoppedSome(job) && String(ranksOf(failed)) === String(ranks) && waits.every((e) => e.rank !== null);
@@ -223,8 +233,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     if (culprits.length) {
       const others = name(waiting.filter((rank) => !culprits.includes(rank)), "the others");
       let summary = say(key, { who: title(name(culprits)), others, call, more });
-      if (key === "silent" && lead.line === 1 && !job.filed.size) summary += say("maybe_cut");
-      else if (key === "silent" && !hasEnded(job) && !job.filed.size) summary += say("unended");
+      if (key === "silent") summary += ifIncomplete(job, lead, culprits);
       return hang(summary, lead.entry, culprits, [...proof.slice(0, 2), ...shown], "stuck_cause");
     }
     const allSpoke = !absent.length && !job.skimmed;

@@ -6,7 +6,7 @@ window.rbrLogRanks = (tools) => {
   const { RE, most, lastPid } = tools;
   const is = (...roles) => (event) => roles.includes(event.role);
   const isAgent = is("closed", "signal", "agent", "node");
-  const MOST_PER_NODE = 8;
+  const [UNCAUGHT, MOST_PER_NODE] = [1, 8];
   const source = (event) => `${event.file}\n${event.labels.node ?? ""}\n${event.labels.task ?? ""}`;
   const speaker = ({ file, labels }) => [file.replace(RE.stream, ""), labels.node, labels.task, labels.local].join("\n");
   const isWorld = (group) => ["", "0"].includes(group) || group.includes("default_pg") || group.startsWith("ID 0 ");
@@ -70,6 +70,13 @@ window.rbrLogRanks = (tools) => {
     return tasks.every((task) => /^\d+$/.test(task)) && tasks.includes("0");
   }
 
+  function runsSeveral(events, roster) {
+    const errors = events.filter((e) => e.labels.task && e.raised && !e.threaded);
+    const ranks = gather(roster, source, (each) => each.rank);
+    const ends = gather(errors.filter((e) => e.doubt === UNCAUGHT), (e) => `${source(e)}\n${e.progress}`, (e) => e.role);
+    return [...ends.values()].some((roles) => roles.has("cause") && roles.has("lost")) || errors.some((e) => ranks.get(source(e))?.size > 1);
+  }
+
   function offsetsOf(events, byFile) {
     const offsets = new Map();
     for (const event of events) {
@@ -110,8 +117,8 @@ window.rbrLogRanks = (tools) => {
       new Set(folders).size <= 1;
     const labelsOf = (event) => ({ ...byFile.get(event.file), ...event.labels });
     const launches = agents.length || events.some((e) => RE.launchers_own.test(e.message));
-    const lone = !roster.length && mayBeNodes(events);
-    const tasksAreRanks = !launches && !lone && events.map(labelsOf).every(({ task, rank }) => !task || !rank || task === rank);
+    const starts = (!roster.length && mayBeNodes(events)) || runsSeveral(events, roster);
+    const tasksAreRanks = !launches && !starts && events.map(labelsOf).every(({ task, rank }) => !task || !rank || task === rank);
     const prefixed = events.some((event) => event.role === "wait" && event.labels.rank);
     const described = events.filter((event) => event.fields.launcher === "pod");
     const pods = agents.length || described.some((e) => e.fields.gpus > 1) ? [] : described.filter((e) => e.fields.number);

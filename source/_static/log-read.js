@@ -191,7 +191,7 @@ window.rbrLogReader = (tools) => {
     function begin(stream, number, line, start, kind) {
       touch(stream, number);
       stream.progress = record.progress;
-      stream.tangled = ++stream.open > 1;
+      [stream.tangled, stream.headless] = [++stream.open > 1, kind === "frame"];
       if (stream.tangled && !stream.frames.length) return;
       const outer = stream.chain.at(-1)?.event;
       if (!stream.linked) close(stream);
@@ -211,7 +211,7 @@ window.rbrLogReader = (tools) => {
         if (lastPid(outer.message)) stream.quoted = { pid: lastPid(outer.message) };
       } else if (kind === "frame" && !stream.labels.rank) stream.doubt ??= LOGGED;
       const rank = RE.header.exec(line)?.groups.rank;
-      if (rank) stream.quoted = { rank };
+      if (rank) stream.quoted = { rank, owner: "yes" };
       if (stream.open === 1) stream.frames = [];
     }
 
@@ -243,6 +243,7 @@ window.rbrLogReader = (tools) => {
       event.notice = stream.open && !stream.tangled ? stream.notice : "";
       event.threaded = stream.open && RE.thread.test(stream.above);
       const [frames, lines] = [stream.open ? [...stream.frames] : [], [{ number, text: line, phrase: look.phrase }]];
+      event.relayed = stream.headless && frames.some(({ text }) => RE.relayed.test(text));
       if (!frames.length && look.candidates.length && !look.meant && !frame(above)) {
         frames.push({ number, text: above.slice(0, 1000), start: 0 });
       }

@@ -61,6 +61,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     let same = likely.filter((event) => event.role === lead.role && (topic(event) === topic(lead) || akin(event, lead)));
     const unwrapped = same.filter((event) => event.rank !== null || !wraps(event));
     if (unwrapped.length) same = unwrapped;
+    if (same.some((event) => event.labels.owner)) same = same.filter((event) => event.labels.owner || event.place);
     const exit = same.some((event) => event.labels.rank) && earliest(jobs.failures(likely));
     if (exit) same = same.filter((e) => e.rank !== null || e === lead || !before(exit, e));
     const killed = ["exit_code_9", "exit_code_11"].includes(lead.entry);
@@ -97,7 +98,9 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const blameless = (DATA.blameless.includes(lead.entry) || blame.compares(same)) && !(ranks.length && String(ranks) === String(reportedLate(job)));
     const hidden = blame.filteredOut(job, same);
     if (hidden.length) summary += say("filtered", { who: name(hidden) });
-    if (several || (ranks.length > 1 && most) || blameless || hidden.length || !ranks.length) {
+    const relayed = same.every((event) => event.relayed && !event.place);
+    if (relayed) summary += say("relayed");
+    if (several || (ranks.length > 1 && most) || blameless || hidden.length || relayed || !ranks.length) {
       ranks = blameless ? blame.outvoted(job, same) : blame.named(same);
       if (ranks.length) summary += say(blameless ? "outvoted" : "named", { who: name(ranks) });
     }

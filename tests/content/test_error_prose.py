@@ -348,3 +348,14 @@ def test_a_checkpoint_that_is_cut_short_gets_its_entry_at_any_size(size, tmp_pat
         torch.load(path)
     log = "".join(traceback.format_exception(raised.value))
     assert diagnose_logs([("job.out", [log])]).findings[0].entry == "half_written"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="glibc rejects the name without asking DNS")
+def test_another_machine_s_name_that_does_not_resolve_gets_the_entry():
+    code = "import torch.distributed as d, datetime; "
+    code += "d.init_process_group('gloo', timeout=datetime.timedelta(seconds=1))"
+    job = {"MASTER_ADDR": "node..1", "MASTER_PORT": "29500", "RANK": "1", "WORLD_SIZE": "2"}
+    command = [sys.executable, "-c", code]
+    log = subprocess.run(command, env=os.environ | job, capture_output=True, text=True).stderr
+    assert "(node..1, 29500) cannot be retrieved" in log
+    assert diagnose_logs([("job.out", [log])]).findings[0].entry == "hostname"

@@ -23,7 +23,7 @@ def test_the_answer(name):
         first
     )
     assert any(case.quotes in evidence.text for evidence in first.evidence), first
-    assert case.says in first.summary
+    assert case.says in f"{first.summary}$"
     assert case.explains in f"{first.cause} {first.advice}$"
 
 

@@ -305,3 +305,5 @@ case("an ignored error, and then a real one", IGNORED + GONE + traceback(BUG), B
 PASSED_ON = "OSError: Caught OSError in DataLoader worker process 3.\n"
 PASSED_ON += "Original Traceback (most recent call last):"
 case("a worker's error is cut off", traceback(PASSED_ON, 2), "Caught", [2], says="raised OSError")
+DATUM = "ValueError: could not convert string to float: 'Connection reset by peer'"
+case("a known phrase that is only a datum", traceback(DATUM, 1) + torchrun(1), DATUM, [1])

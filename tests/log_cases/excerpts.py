@@ -1,6 +1,18 @@
 """A part of a log must not give an answer that the whole would overturn."""
 
-from log_cases.parts import BUG, CLOSED, GLOO, UNKNOWN, case, steps, torchrun, traceback, watchdog
+from log_cases.parts import (
+    BUG,
+    CLOSED,
+    GLOO,
+    TORCH,
+    UNKNOWN,
+    case,
+    label,
+    steps,
+    torchrun,
+    traceback,
+    watchdog,
+)
 
 
 def table(*rows):
@@ -43,3 +55,26 @@ case("a rank's traceback with no first line", HEADLESS, BUG, [3])
 LATE = traceback(BUG, 0).partition("\n")[2]
 case("the first to fail is above the paste", LATE + torchrun(1), BUG, [], says="failed alike")
 case("the first to fail is in the paste", LATE + torchrun(0), BUG, [0])
+
+# ---- One file of a job was left out.
+NODES = {
+    f"node{n}.out": "world size 16\n" + watchdog(range(4 * n, 4 * n + 4)) + torchrun(4 * n, -6)
+    for n in (0, 1, 3)
+}
+FILES = {f"rank{rank}.out": steps() + watchdog([rank]) for rank in (0, 1, 3)}
+NO_FILE, PLAIN = {"says": "no file here seems to be from"}, {"says": "(size 64).$"}
+case("a node's file is left out", NODES, "Watchdog", range(8, 12), "nccl_watchdog", **NO_FILE)
+case("a rank's file is left out", FILES, "Watchdog", [2], "nccl_watchdog", **NO_FILE)
+for name, files, ranks in ("node2.out", NODES, range(8, 12)), ("rank2.out", FILES, [2]):
+    case(f"{name} is quiet", files | {name: steps()}, "Watchdog", ranks, "nccl_watchdog", **PLAIN)
+
+# ---- Every rank prints a checkpoint's error, under a heading that says whose it is.
+FULL = "OSError: [Errno 28] No space left on device"
+WRITE = f'  File "{TORCH}/distributed/checkpoint/filesystem.py", line 7, in _write\n{FULL}\n'
+CUT = label("[rank0]: ", WRITE)
+WHOLE = label("[rank1]: ", f"Traceback (most recent call last): (RANK 2)\n{WRITE}")
+case("a checkpoint's error with no heading", CUT, FULL, [], "disk_full", says="(RANK n)")
+case("and another copy that has one", CUT + WHOLE, FULL, [2], "disk_full")
+case("only its last line, and that copy", label("[rank0]: ", FULL) + WHOLE, FULL, [2], "disk_full")
+OWN = label("[rank0]: ", f'  File "/home/me/fit.py", line 9, in save\n{WRITE}')
+case("a rank's own call into the checkpoint's code", OWN, FULL, [0], "disk_full")

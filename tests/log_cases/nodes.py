@@ -182,3 +182,11 @@ for name, log, ranks in (
     ("a launcher", {"pod.txt": POD.format("OOMKilled", 1, 2), "out": torchrun(0, table=False)}, []),
 ):
     case(f"the description of a pod with {name}", log, "OOMKilled", ranks, "exit_code_9")
+
+# ---- A task of srun's that starts the ranks itself, with no launcher's lines to show it.
+TWO = "".join(f"GLOBAL_RANK: {rank}, MEMBER: {rank + 1}/2\n" for rank in range(2))
+case("a task introduces two ranks", label("0: ", TWO + steps() + traceback(BUG)), BUG)
+case("a task ends twice", label("1: ", steps() + traceback(BUG) + traceback(CLOSED)), BUG)
+case("task 0 lists the ranks", label("0: ", TWO) + label("1: ", traceback(BUG)), BUG, [1])
+CAUGHT_FIRST = traceback(BUG, top="fit") + traceback(CLOSED)
+case("a task logs an error, and ends once", label("1: ", CAUGHT_FIRST), BUG, [1])

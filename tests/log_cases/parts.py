@@ -16,8 +16,8 @@ class Case:
     quotes: str | None  # part of a line that the first finding must quote; None for a healthy job
     ranks: tuple[int, ...] = ()
     entry: str | None = None
-    says: str = ""  # part of its summary
-    explains: str = ""  # part of its cause and its advice, which end in "$"
+    says: str = ""  # part of its summary, which ends in "$"
+    explains: str = ""  # part of its cause and its advice, likewise
     findings: int = 1
     module: str = ""  # of this package
 

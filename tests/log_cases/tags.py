@@ -55,6 +55,7 @@ RECORD = '{{"level": "error", "rank": {}, "error": "[Errno 28] No space left on 
 case("a record gives its rank", RECORD.format(2) + torchrun(1), "space", [2], "disk_full")
 EVERY = "".join(map(RECORD.format, range(4))) + torchrun(1)
 case("and every rank has one", EVERY, "space", [], "disk_full")
+case("its error alone", RECORD.format(2), "space", [2], "disk_full", says="reported: [Errno 28]")
 QUOTING = json.dumps({"level": "error", "exc": traceback(BUG) + "[rank1]: stopping"}) + "\n"
 case("a traceback in a record, which quotes a prefix", QUOTING + torchrun(1), BUG, [1])
 

@@ -97,7 +97,7 @@ class Collector:
     def _begin(self, stream: Stream, number: int, line: str, start: int, kind: str) -> None:
         stream.open, stream.progress = stream.open + 1, self.record.progress
         stream.seen, self.until = number, number + NEAR
-        stream.tangled = stream.open > 1
+        stream.tangled, stream.headless = stream.open > 1, kind == "frame"
         if stream.open > 1 and not stream.frames:
             return
         outer = stream.chain[-1].event if stream.chain else None
@@ -117,7 +117,7 @@ class Collector:
         elif kind == "frame" and stream.doubt is None and "rank" not in stream.labels:
             stream.doubt = Doubt.LOGGED  # an excerpt, whose first frame says nothing
         if (header := RE.header.search(line)) and header["rank"]:
-            stream.quoted = {"rank": header["rank"]}
+            stream.quoted = {"rank": header["rank"], "owner": "yes"}
         if stream.open == 1:
             stream.frames = []
 
@@ -162,6 +162,7 @@ class Collector:
             event.threaded, event.tangled = bool(RE.thread.search(stream.above)), stream.tangled
             event.notice = "" if stream.tangled else stream.notice
         frames = stream.frames[:] if stream.open else []
+        event.relayed = stream.headless and any(RE.relayed.search(row[1]) for row in frames)
         if not frames and look.candidates and not look.meant and not lines.frame(self.above):
             frames = [(number, self.above[:1000], 0)]  # an excerpt may have just the line of code
         message = [(number, line, look.phrase)]

@@ -33,6 +33,8 @@ def _like(lead: Event, likely: list[Event]) -> list[Event]:
     subject, killed = topic(lead), lead.entry in _KILLS
     same = [e for e in likely if e.role == lead.role and (topic(e) == subject or _akin(e, lead))]
     same = [event for event in same if event.rank is not None or not _wraps(event)] or same
+    if any("owner" in event.labels for event in same):  # the rest are ends of other ranks' copies
+        same = [event for event in same if "owner" in event.labels or event.place]
     prefixed = any("rank" in event.labels for event in same)
     if prefixed and (exit_ := earliest(failures(likely))):  # the launcher may meet it too
         same = [e for e in same if e.rank is not None or e is lead or not exit_.before(e)]
@@ -90,7 +92,9 @@ def finding(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
     blameless = (lead.entry in DATA["blameless"] or blame.compares(same)) and not missed
     if hidden := blame.filtered_out(job, same):
         summary += say("filtered", who=name(hidden))
-    ranks = [] if alike or blameless or hidden else ranks
+    if relayed := all(event.relayed and not event.place for event in same):
+        summary += say("relayed")
+    ranks = [] if alike or blameless or hidden or relayed else ranks
     if not ranks and (ranks := blame.outvoted(job, same) if blameless else blame.named(same)):
         summary += say("outvoted" if blameless else "named", who=name(ranks))
     summary += say("first_out") if guessed and ranks else _if_local(job, exits or same, ranks)

@@ -48,6 +48,7 @@ class Event:
     delayed: bool = False  # a loader's worker works ahead, so the job stops some steps later
     threaded: bool = False  # it ended a thread other than the main one
     tangled: bool = False  # its traceback's lines alternate with another's
+    relayed: bool = False  # it may be another rank's, and the line that would say so is cut off
     table: tuple[str, ...] = ()  # a value for each rank, if the message lists them
     context: tuple[tuple[int, str], ...] = ()  # more lines to quote
     copies: int = 1
@@ -55,8 +56,7 @@ class Event:
 
     @property
     def source(self) -> tuple[str, str, str]:
-        """As near as the log comes to naming the node."""
-        return self.file, self.labels.get("node", ""), self.labels.get("task", "")
+        return _source(self.file, self.labels)
 
     @property
     def process(self) -> tuple[object, str | None]:
@@ -96,6 +96,15 @@ class Introduction(NamedTuple):
     pid: str  # these three may be empty
     host: str
     local: str
+
+    @property
+    def source(self) -> tuple[str, str, str]:
+        return _source(self.file, dict(self.labels))
+
+
+def _source(file: str, labels: Labels) -> tuple[str, str, str]:
+    """As near as the log comes to naming the node."""
+    return file, labels.get("node", ""), labels.get("task", "")
 
 
 @dataclass

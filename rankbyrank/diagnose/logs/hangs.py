@@ -72,10 +72,7 @@ def compare(job: Job, lead: Event) -> Hang:
     if culprits:
         others = name([rank for rank in waiting if rank not in culprits], "the others")
         summary = say(key, who=title(name(culprits)), others=others, call=call, more=more)
-        if key == "silent" and lead.line == 1 and not job.size.filed:
-            summary += say("maybe_cut")
-        elif key == "silent" and not (_ended(job) or job.size.filed):
-            summary += say("unended")
+        summary += _if_incomplete(job, lead, culprits) if key == "silent" else ""
         return Hang(summary, lead.entry, culprits, [*proof[:2], *shown], "stuck_cause")
     all_spoke = not (absent or job.skimmed)
     if ahead and (alone or all_spoke):
@@ -219,6 +216,20 @@ def _absent(job: Job, watched: bool) -> list[int]:
 
 def _ended(job: Job) -> bool:
     return any(event.role in ("exit", "summary", "stop", "ending") for event in job.events)
+
+
+def _if_incomplete(job: Job, lead: Event, silent: list[int]) -> str:
+    """What to add when a rank may only seem silent."""
+    waited = {(e.file, e.rank) for e in job.events if e.role == "wait" and e.rank is not None}
+    per_file = Counter(file for file, _ in waited)
+    heard = {RE.stream.sub("", event.file) for event in (*job.events, *job.launched)}
+    quiet = any(RE.stream.sub("", record.name) not in heard for record in job.records)
+    a_file_s_worth = len(per_file) > 1 and len(silent) >= max(per_file.values())
+    if a_file_s_worth and not quiet and job.size.filed.isdisjoint(silent):
+        return say("no_file", who=name(silent))
+    if job.size.filed:
+        return ""
+    return say("maybe_cut") if lead.line == 1 else "" if _ended(job) else say("unended")
 
 
 def _outlived(job: Job, waits: list[Event], ranks: list[int]) -> bool:

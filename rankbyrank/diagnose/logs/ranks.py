@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rankbyrank.diagnose.logs import filenames
-from rankbyrank.diagnose.logs.events import AGENT, Event, Introduction, Labels, Record
+from rankbyrank.diagnose.logs.events import AGENT, Doubt, Event, Introduction, Labels, Record
 from rankbyrank.diagnose.logs.rules import RE
 
 _MOST_PER_NODE = 8  # as a rule
@@ -96,6 +96,7 @@ class _Evidence:
             if {"task", "rank"} <= (who := by_file.get(e.file, {}) | e.labels).keys()
         )
         self._tasks_are_ranks &= bool(roster) or not _may_be_nodes(events)
+        self._tasks_are_ranks &= not _runs_several(events, roster)
         self._prefixed = any(e.role == "wait" and "rank" in e.labels for e in events)
         self._by_speaker = _speakers(events, roster)
         pods = [event for event in events if event.fields.get("launcher") == "pod"]
@@ -166,6 +167,15 @@ def _may_be_nodes(events: list[Event]) -> bool:
     return alone and "0" in tasks
 
 
+def _runs_several(events: list[Event], roster: list[Introduction]) -> bool:
+    """Whether a task that failed has started ranks. One process has one rank, and ends once."""
+    errors = [e for e in events if "task" in e.labels and e.raised and not e.threaded]
+    ranks = Counter(source for source, _ in {(each.source, each.rank) for each in roster})
+    ends = {(e.source, e.progress, e.role) for e in errors if e.doubt == Doubt.UNCAUGHT}
+    twice = any((*end[:2], "lost") in ends for end in ends if end[2] == "cause")
+    return twice or any(ranks[event.source] > 1 for event in errors)
+
+
 def _offsets(events: list[Event], by_file: dict[str, Labels]) -> dict[object, set[int]]:
     """What to add to a local rank: on each node, and under None on any."""
     offsets: dict[object, set[int]] = {}
@@ -188,9 +198,8 @@ def _introduced_offsets(roster: list[Introduction]) -> dict[object, set[int]]:
     """One process alone may be a rank 0 that speaks for all nodes."""
     pairs: dict[object, set[tuple[int, int]]] = {}
     for each in roster:
-        source = each.file, *(dict(each.labels).get(name, "") for name in ("node", "task"))
         if each.local:
-            pairs.setdefault(source, set()).add((each.rank, int(each.local)))
+            pairs.setdefault(each.source, set()).add((each.rank, int(each.local)))
     return {key: {a - b for a, b in found} for key, found in pairs.items() if len(found) > 1}
 
 

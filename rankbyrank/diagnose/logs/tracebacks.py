@@ -29,6 +29,7 @@ class Stream:
     quoted: dict[str, str] = field(default_factory=dict)  # whose traceback this is, by that hint
     chain: list["Raised"] = field(default_factory=list)
     linked: bool = False
+    headless: bool = False  # the traceback's first line is not in the log
     tangled: bool = False  # the frames are of several tracebacks
     crash: Event | None = None  # whose stacks faulthandler is printing
     current: bool = False  # and whether this one is of the thread that crashed
