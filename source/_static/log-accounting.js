@@ -7,10 +7,12 @@ window.rbrLogAccounting = (tools) => {
   const SHOWN = 9;
   const matching = (rows, regex) => rows.flatMap((row) => (regex.test(row.text) ? [{ ...row, ...regex.exec(row.text).groups }] : []));
 
-  function fromTable(numbered) {
+  function rowsOf(numbered) {
     const head = matching(numbered, RE.sacct_head).at(-1);
-    const rows = matching(numbered.filter(({ number }) => number > head?.number), RE.sacct_row);
-    if (new Set(rows.map(({ job }) => job)).size !== 1) return null;
+    return matching(numbered.filter(({ number }) => number > head?.number), RE.sacct_row);
+  }
+
+  function fromTable(rows) {
     const [job, killed] = [rows.findLast(({ step }) => !step), rows.find(({ state }) => state === "OUT_OF_ME")];
     return killed && (!job || job.state === "FAILED") ? killed : job;
   }
@@ -19,7 +21,11 @@ window.rbrLogAccounting = (tools) => {
   return (record, add) => {
     if (!record.tail.includes("State")) return;
     const numbered = tools.lastRows(record);
-    const { number, text, state, code } = fromTable(numbered) ?? matching(numbered, RE.job_state).at(-1) ?? { state: "" };
+    const rows = rowsOf(numbered);
+    const several = new Set(rows.map(({ job }) => job)).size > 1;
+    const failed = several && rows.findLast((row) => !row.step && DATA.states[row.state.slice(0, SHOWN)]);
+    if (failed) record.otherJobs = { line: failed.number, text: tools.quote(failed.text) };
+    const { number, text, state, code } = fromTable(several ? [] : rows) ?? matching(numbered, RE.job_state).at(-1) ?? { state: "" };
     const part = DATA.states[state.slice(0, SHOWN)];
     if (state === "COMPLETED") Object.assign(record, { finish: Math.max(record.finish, number), completed: true });
     if (!part) return;

@@ -267,10 +267,11 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const warnings = new Map();
     if (first) warnings.set("an attempt", as("earlier", first));
     if (job.caught.length) warnings.set("an error", as("caught", firstOf(job.caught)));
-    for (const { name: file, warnings: seen } of records) {
+    const warning = (summary, entry, line) => ({ summary, entry, ranks: [], evidence: [line], cause: "", advice: "" });
+    for (const { name: file, warnings: seen, otherJobs } of records) {
+      if (otherJobs) warnings.set("a table", warning(say("other_jobs"), null, { file, ...otherJobs }));
       for (const [entry, [line, text]] of seen) {
-        const warning = { summary: entries.get(entry).summary, entry, ranks: [], evidence: [{ file, line, text }] };
-        if (!warnings.has(entry)) warnings.set(entry, { ...warning, cause: "", advice: "" });
+        if (!warnings.has(entry)) warnings.set(entry, warning(entries.get(entry).summary, entry, { file, line, text }));
       }
     }
     return { findings: [], warnings: [...warnings.values()] };

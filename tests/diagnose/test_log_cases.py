@@ -85,11 +85,16 @@ def test_an_ending_does_not_quote_an_error_that_a_step_followed():
         ("a caught error, and a loop goes on", f"raised {BUG}"),
         ("a shell tool's error, and the job starts", "Disk quota exceeded"),
         ("each rank's file has the error", f"raised {BUG}"),
+        ("sacct: several jobs", "sacct -j JOB"),
     ],
 )
 def test_an_error_that_is_no_failure_is_still_shown(name, says):
     (warning,) = diagnose(CASES[name].files).warnings
     assert says in warning.summary
+
+
+def test_a_table_of_jobs_that_ended_well_gets_no_warning():
+    assert not diagnose(CASES["sacct: several jobs that ended well"].files).warnings
 
 
 def test_a_related_message_gets_its_own_row_and_not_the_entry_s_summary():

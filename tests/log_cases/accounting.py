@@ -32,6 +32,8 @@ case("sacct: no reason", table(*job("FAILED", "FAILED")), "FAILED", **UNKNOWN)
 case("sacct: a monitor's step is cancelled", steps() + table(*job("COMPLETED", "CANCELLED")))
 case("sacct: from within the job", steps() + table(*job("RUNNING", "FAILED")))
 case("sacct: several jobs", table(*job("COMPLETED", "COMPLETED"), *job("FAILED", "FAILED", 78)))
+TWO = *job("COMPLETED", "CANCELLED"), *job("COMPLETED", "COMPLETED", 78)
+case("sacct: several jobs that ended well", table(*TWO))
 case("a table that is not sacct's", steps() + "Test   Result\n77     FAILED\n")
 case(
     "sacct --parsable2",

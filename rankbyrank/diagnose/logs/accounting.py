@@ -14,7 +14,11 @@ def add_state(record: Record) -> None:
     """It says less than a log does. If steps follow, it is an older job's."""
     numbered = record.last_rows() if "State" in record.tail else []
     stated = [(n, found) for n, row in numbered if (found := RE.job_state.search(row))]
-    if not (states := _from_table(numbered) or stated):
+    rows = _rows(numbered)
+    if len({found["job"] for _, found in rows}) > 1:  # it does not say which is meant
+        failed = [(n, lines.quote(found.string)) for n, found in rows if _is_failure(found)]
+        record.other_jobs, rows = failed[-1] if failed else None, []
+    if not (states := _from_table(rows) or stated):
         return
     number, found = states[-1]
     if found["state"] == "COMPLETED":
@@ -29,13 +33,18 @@ def add_state(record: Record) -> None:
         record.add("state", event)
 
 
-def _from_table(numbered: list[tuple[int, str]]) -> list[_State]:
-    """A table of several jobs does not say which is meant. Of its steps, only a kill counts."""
+def _rows(numbered: list[tuple[int, str]]) -> list[_State]:
     heads = [number for number, row in numbered if RE.sacct_head.search(row)]
     below = [(n, row) for n, row in numbered if heads and n > heads[-1]]
-    rows = [(n, found) for n, row in below if (found := RE.sacct_row.search(row))]
-    if len({found["job"] for _, found in rows}) != 1:
-        return []
+    return [(n, found) for n, row in below if (found := RE.sacct_row.search(row))]
+
+
+def _is_failure(row: re.Match[str]) -> bool:
+    return not row["step"] and row["state"][:_SHOWN] in DATA["states"]
+
+
+def _from_table(rows: list[_State]) -> list[_State]:
+    """Of a job's steps, only a kill counts."""
     jobs = [row for row in rows if not row[1]["step"]][-1:]
     killed = [row for row in rows if row[1]["state"] == "OUT_OF_ME"][:1]
     return killed if killed and all(found["state"] == "FAILED" for _, found in jobs) else jobs

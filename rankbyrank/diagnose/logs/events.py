@@ -116,6 +116,7 @@ class Record:
     taken: int = 0  # lines that needed a close reading, most of them errors
     finish: int = 0  # the last line that says that the work is done
     completed: bool = False  # so Slurm's record says
+    other_jobs: tuple[int, str] | None = None  # a failure in its table of several jobs
     restart: tuple[int, int] = (0, 0)  # the last line that speaks of one, and the progress there
     resumed: int = 0  # the last such line, or launch, after which steps look like those before it
     tail: str = ""  # its last lines

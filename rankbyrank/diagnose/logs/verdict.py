@@ -37,6 +37,9 @@ def warnings(job: Job, index: Index) -> tuple[Finding, ...]:
     if job.caught:
         found["an error"] = _as("caught", _first_of(job, job.caught, index))
     for record in job.records:
+        if record.other_jobs:
+            row = Evidence(record.name, *record.other_jobs)
+            found["a table"] = Finding(say("other_jobs"), evidence=(row,))
         for entry, (line, text) in record.warnings.items():
             evidence, listed = (Evidence(record.name, line, text),), index.entries[entry]
             found.setdefault(entry, Finding(listed["summary"], entry, (), evidence))
