@@ -120,6 +120,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
   }
 
   const isBusy = ({ fields }) => fields.enqueued !== fields.completed;
+  const silence = window.rbrLogSilence(tools, jobs, blame, { groupBy, isBusy });
   const enqueued = ({ fields }) => +fields.enqueued;
   const lag = (idle, busy) => tools.most(idle.map(enqueued), -Infinity) < least(busy.map(enqueued));
 
@@ -151,58 +152,6 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     return hang(say("told", { who: title(name(ranksOf(told))) }) + more, told[0].entry, [], told.slice(0, 2), "wait_cause");
   }
 
-  function absentOf(job, watched) {
-    const plain = (event) => !Object.keys(event.fields).length;
-    const spoke = job.events.filter(
-      (event) =>
-        (is("lost", "symptom")(event) && !(watched && event.message.includes("/gloo/"))) ||
-        (event.role === "wait" && (!plain(event) || event.raised || !watched)) ||
-        (event.role === "status" && isBusy(event)),
-    );
-    if (spoke.some((event) => event.rank === null && event.role === "wait" && plain(event))) return [];
-    return jobs.ranksBesides(job, spoke);
-  }
-
-  const hasEnded = (job) => job.events.some(is("exit", "summary", "stop", "ending"));
-
-  function ifIncomplete(job, lead, silent) {
-    const perFile = groupBy(job.events.filter((e) => e.role === "wait" && e.rank !== null), (e) => e.file).map((each) => ranksOf(each).length);
-    const heard = new Set([...job.events, ...job.launched].map(({ file }) => file.replace(RE.stream, "")));
-    const quiet = job.records.some((record) => !heard.has(record.name.replace(RE.stream, "")));
-    const aFilesWorth = perFile.length > 1 && silent.length >= tools.most(perFile);
-    if (aFilesWorth && !quiet && !silent.some((rank) => job.filed.has(rank))) return say("no_file", { who: name(silent) });
-    if (job.filed.size) return "";
-    return lead.line === 1 ? say("maybe_cut") : hasEnded(job) ? "" : say("unended");
-  }
-
-  function outlived(job, waits, ranks) {
-    const failed = jobs.failures(job.launched);
-    return jobs.stoppedSome(job) && String(ranksOf(failed)) === String(ranks) && waits.every((e) => e.rank !== null);
-  }
-
-  function gapOf(job, group, absent) {
-    const ranks = new Map(group.filter((e) => e.fields.index).map((e) => [+e.fields.index, e.rank]));
-    if (!hasEnded(job) || ranks.size < 3) return [];
-    const [low, high] = [least([...ranks.keys()]), tools.most([...ranks.keys()])];
-    if (high !== ranks.size) return [];
-    const missing = (high * (high + 1)) / 2 - [...ranks.keys()].reduce((a, b) => a + b);
-    const step = Math.floor((ranks.get(high) - ranks.get(low)) / (high - low));
-    const first = ranks.get(low) - low * step;
-    if ((first === 0 && step === 1) || [...ranks].some(([i, rank]) => rank !== first + i * step)) return [];
-    return absent.filter((rank) => rank === first + missing * step);
-  }
-
-  function isTelling(job, absent, waiting) {
-    const ended = hasEnded(job);
-    if (!waiting.length || !absent.length || absent.length > Math.max(1, job.world >> 2)) return false;
-    if (waiting.length >= 2 && absent.every((rank) => job.filed.has(rank))) return true;
-    const stepped = job.events.some((event) => event.progress);
-    const passedOver = waiting.length >= 3 && absent[0] < waiting.at(-1);
-    if (job.sized) return ended || (absent.length === 1 && (passedOver || (stepped && waiting.length >= 2)));
-    const files = new Set(job.events.filter(is("wait")).map((event) => event.file)).size;
-    return waiting.length >= 3 && (ended + stepped + (String(absent) === "0") >= 2 || files === waiting.length);
-  }
-
   function compare(job, lead) {
     const [waits, statuses, calls] = [job.events.filter(is("wait")), job.events.filter(is("status")), callsOf(job)];
     const groups = groupsOf(calls, statuses);
@@ -220,20 +169,25 @@ window.rbrLogHangs = (tools, jobs, blame) => {
       proof = behindOf(statuses, main, waiting);
       [culprits, key] = [ranksOf(proof), "behind"];
     }
-    const [quiet, done] = [absentOf(job, main.length), blame.outlasted(waits) ? blame.leftEarly(job, waits) : []];
+    const [quiet, done] = [silence.absentOf(job, main.length), blame.outlasted(waits) ? blame.leftEarly(job, waits) : []];
     const absent = quiet.every((rank) => done.includes(rank)) ? quiet : quiet.filter((rank) => !done.includes(rank));
-    if (!culprits.length && isTelling(job, absent, waiting)) [culprits, key] = [absent, "silent"];
-    if (!culprits.length) [culprits, key] = [gapOf(job, main, absent), "silent"];
+    if (!culprits.length && silence.isTelling(job, absent, waiting)) [culprits, key] = [absent, "silent"];
+    if (!culprits.length) [culprits, key] = [silence.gapOf(job, main, absent), "silent"];
+    if (!culprits.length) culprits = silence.sweptUp(job, absent);
+    if (!culprits.length && !absent.length) {
+      proof = silence.cameBack(job, waits);
+      [culprits, key] = [ranksOf(proof), "came_back"];
+    }
     const stuck = waits.filter((event) => RE.stuck_watchdog.test(event.message));
     const hung = ranksOf(stuck);
     if (!culprits.length && hung.length === 1 && !calls.has(hung[0])) {
       if (main.length) [culprits, key, proof] = [hung, "stuck", stuck];
-      else if (String(hung) === String(waiting) && outlived(job, waits, hung)) [culprits, key, proof] = [hung, "stuck_alone", stuck];
+      else if (String(hung) === String(waiting) && silence.outlived(job, waits, hung)) [culprits, key, proof] = [hung, "stuck_alone", stuck];
     }
     if (culprits.length) {
       const others = name(waiting.filter((rank) => !culprits.includes(rank)), "the others");
       let summary = say(key, { who: title(name(culprits)), others, call, more });
-      if (key === "silent") summary += ifIncomplete(job, lead, culprits);
+      if (key === "silent") summary += silence.ifIncomplete(job, lead, culprits);
       return hang(summary, lead.entry, culprits, [...proof.slice(0, 2), ...shown], "stuck_cause");
     }
     const allSpoke = !absent.length && !job.skimmed;

@@ -103,6 +103,7 @@ def box_with(browser, folder, entries):
         "log-job",
         "log-blame",
         "log-departure",
+        "log-silence",
         "log-hangs",
         "log-words",
         "log-advice",

@@ -4,16 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from rankbyrank.diagnose.finding import Finding
-from rankbyrank.diagnose.logs import blame, counts, late
+from rankbyrank.diagnose.logs import blame, counts, late, silence
 from rankbyrank.diagnose.logs.events import Event
 from rankbyrank.diagnose.logs.job import (
     Job,
     earliest,
-    failures,
     first_calls,
-    ranks_besides,
     ranks_of,
-    stopped_some,
 )
 from rankbyrank.diagnose.logs.ranks import is_world
 from rankbyrank.diagnose.logs.rules import RE, Index, say
@@ -56,23 +53,25 @@ def compare(job: Job, lead: Event) -> Hang:
     if not culprits and main and not alone:
         proof = counts.behind(statuses, main, waiting)
         culprits, key = ranks_of(proof), "behind"
-    absent = _absent(job, bool(main))
+    absent = silence.unheard(job, bool(main))
     if blame.outlasted(waits):  # a rank may get what it needs from a broadcast, and finish
         absent = sorted(set(absent) - set(blame.left_early(job, waits))) or absent
-    if not culprits and _is_telling(job, absent, waiting):
+    if not culprits and silence.is_telling(job, absent, waiting):
         culprits, key = absent, "silent"
     if not culprits:
-        culprits, key = _gap(job, main, absent), "silent"
+        culprits, key = silence.gap(job, main, absent) or silence.swept_up(job, absent), "silent"
+    if not culprits and not absent and (proof := silence.came_back(job, waits)):
+        culprits, key = ranks_of(proof), "came_back"
     stuck = [event for event in waits if RE.stuck_watchdog.search(event.message)]
     if not culprits and len(hung := ranks_of(stuck)) == 1 and hung[0] not in calls:
         if main:
             culprits, key, proof = hung, "stuck", stuck
-        elif hung == waiting and _outlived(job, waits, hung):
+        elif hung == waiting and silence.outlived(job, waits, hung):
             culprits, key, proof = hung, "stuck_alone", stuck
     if culprits:
         others = name([rank for rank in waiting if rank not in culprits], "the others")
         summary = say(key, who=title(name(culprits)), others=others, call=call, more=more)
-        summary += _if_incomplete(job, lead, culprits) if key == "silent" else ""
+        summary += silence.if_incomplete(job, lead, culprits) if key == "silent" else ""
         return Hang(summary, lead.entry, culprits, [*proof[:2], *shown], "stuck_cause")
     all_spoke = not (absent or job.skimmed)
     if ahead and (alone or all_spoke):
@@ -195,75 +194,3 @@ def _elsewhere(job: Job) -> Hang | None:
 
 def _site(event: Event) -> str:
     return (event.call or "a call") + (f" at {event.place}" if event.place else "")
-
-
-def _absent(job: Job, watched: bool) -> list[int]:
-    """A rank that lost its connection was waiting too, as was one with a collective under way.
-
-    But one that was in a call of gloo's had not joined the collective that NCCL's watchdog timed.
-    """
-    spoke = [
-        event
-        for event in job.events
-        if (event.role in ("lost", "symptom") and not (watched and "/gloo/" in event.message))
-        or (event.role == "wait" and (event.fields or event.raised or not watched))
-        or (event.role == "status" and counts.is_busy(event))
-    ]
-    if any(event.rank is None and event.role == "wait" and not event.fields for event in spoke):
-        return []
-    return ranks_besides(job, spoke)
-
-
-def _ended(job: Job) -> bool:
-    return any(event.role in ("exit", "summary", "stop", "ending") for event in job.events)
-
-
-def _if_incomplete(job: Job, lead: Event, silent: list[int]) -> str:
-    """What to add when a rank may only seem silent."""
-    waited = {(e.file, e.rank) for e in job.events if e.role == "wait" and e.rank is not None}
-    per_file = Counter(file for file, _ in waited)
-    heard = {RE.stream.sub("", event.file) for event in (*job.events, *job.launched)}
-    quiet = any(RE.stream.sub("", record.name) not in heard for record in job.records)
-    a_file_s_worth = len(per_file) > 1 and len(silent) >= max(per_file.values())
-    if a_file_s_worth and not quiet and job.size.filed.isdisjoint(silent):
-        return say("no_file", who=name(silent))
-    if job.size.filed:
-        return ""
-    return say("maybe_cut") if lead.line == 1 else "" if _ended(job) else say("unended")
-
-
-def _outlived(job: Job, waits: list[Event], ranks: list[int]) -> bool:
-    """torchrun saw just these ranks fail, and then stopped others that had reported nothing."""
-    failed = ranks_of(failures(job.launched))
-    return stopped_some(job) and failed == ranks and all(e.rank is not None for e in waits)
-
-
-def _gap(job: Job, group: list[Event], absent: list[int]) -> list[int]:
-    """In a subgroup whose ranks are evenly spaced, the one member between them that is silent."""
-    ranks = {int(e.fields["index"]): e.rank or 0 for e in group if "index" in e.fields}
-    if not _ended(job) or len(ranks) < 3 or max(ranks) != len(ranks):
-        return []
-    missing = set(range(len(ranks))) - ranks.keys()
-    low, high = min(ranks), max(ranks)
-    step = (ranks[high] - ranks[low]) // (high - low)
-    first = ranks[low] - low * step
-    if (first, step) == (0, 1) or any(rank != first + i * step for i, rank in ranks.items()):
-        return []
-    return [rank for rank in absent if rank == first + min(missing) * step]
-
-
-def _is_telling(job: Job, absent: list[int], waiting: list[int]) -> bool:
-    """Silence counts only if nearly all ranks spoke, and the log was not cut short."""
-    ended = _ended(job)
-    if not waiting or not 0 < len(absent) <= max(1, job.size.world // 4):
-        return False
-    if len(waiting) >= 2 and set(absent) <= job.size.filed:
-        return True
-    stepped = any(event.progress for event in job.events)
-    if job.size.known:  # a log that is cut at its end tends to lose the last ranks
-        passed_over = len(waiting) >= 3 and absent[0] < waiting[-1]
-        return ended or (len(absent) == 1 and (passed_over or (stepped and len(waiting) >= 2)))
-    # An excerpt may leave out any rank, but rank 0 is far the likeliest to be busy elsewhere.
-    signs = ended + stepped + (absent == [0])
-    files = len({event.file for event in job.events if event.role == "wait"})
-    return len(waiting) >= 3 and (signs >= 2 or files == len(waiting))

@@ -1,0 +1,105 @@
+"""Finds the ranks that reported no timeout in a hang, and weighs what their silence proves."""
+
+from collections import Counter
+
+from rankbyrank.diagnose.logs import blame, counts
+from rankbyrank.diagnose.logs.events import Event
+from rankbyrank.diagnose.logs.job import (
+    Job,
+    earliest,
+    failures,
+    ranks_besides,
+    ranks_of,
+    stopped_some,
+)
+from rankbyrank.diagnose.logs.rules import RE, say
+from rankbyrank.diagnose.logs.writing import name
+
+
+def unheard(job: Job, watched: bool) -> list[int]:
+    """A rank that lost its connection was waiting too, as was one with a collective under way.
+
+    But one that was in a call of gloo's had not joined the collective that NCCL's watchdog timed.
+    """
+    spoke = [
+        event
+        for event in job.events
+        if (event.role in ("lost", "symptom") and not (watched and "/gloo/" in event.message))
+        or (event.role == "wait" and (event.fields or event.raised or not watched))
+        or (event.role == "status" and counts.is_busy(event))
+    ]
+    if any(event.rank is None and event.role == "wait" and not event.fields for event in spoke):
+        return []
+    return ranks_besides(job, spoke)
+
+
+def _ended(job: Job) -> bool:
+    return any(event.role in ("exit", "summary", "stop", "ending") for event in job.events)
+
+
+def if_incomplete(job: Job, lead: Event, silent: list[int]) -> str:
+    """What to add when a rank may only seem silent."""
+    waited = {(e.file, e.rank) for e in job.events if e.role == "wait" and e.rank is not None}
+    per_file = Counter(file for file, _ in waited)
+    heard = {RE.stream.sub("", event.file) for event in (*job.events, *job.launched)}
+    quiet = any(RE.stream.sub("", record.name) not in heard for record in job.records)
+    a_file_s_worth = len(per_file) > 1 and len(silent) >= max(per_file.values())
+    if a_file_s_worth and not quiet and job.size.filed.isdisjoint(silent):
+        return say("no_file", who=name(silent))
+    if job.size.filed:
+        return ""
+    return say("maybe_cut") if lead.line == 1 else "" if _ended(job) else say("unended")
+
+
+def outlived(job: Job, waits: list[Event], ranks: list[int]) -> bool:
+    """torchrun saw just these ranks fail, and then stopped others that had reported nothing."""
+    failed = ranks_of(failures(job.launched))
+    return stopped_some(job) and failed == ranks and all(e.rank is not None for e in waits)
+
+
+def gap(job: Job, group: list[Event], absent: list[int]) -> list[int]:
+    """In a subgroup whose ranks are evenly spaced, the one member between them that is silent."""
+    ranks = {int(e.fields["index"]): e.rank or 0 for e in group if "index" in e.fields}
+    if not _ended(job) or len(ranks) < 3 or max(ranks) != len(ranks):
+        return []
+    missing = set(range(len(ranks))) - ranks.keys()
+    low, high = min(ranks), max(ranks)
+    step = (ranks[high] - ranks[low]) // (high - low)
+    first = ranks[low] - low * step
+    if (first, step) == (0, 1) or any(rank != first + i * step for i, rank in ranks.items()):
+        return []
+    return [rank for rank in absent if rank == first + min(missing) * step]
+
+
+def swept_up(job: Job, absent: list[int]) -> list[int]:
+    """The one silent rank, if it is the only task that srun had to stop."""
+    stops = [e for e in job.events if e.fields.get("signal") in ("SIGTERM", "SIGKILL")]
+    by_srun = all(event.rank is not None and RE.tasks.search(event.text) for event in stops)
+    return absent if by_srun and len(absent) == 1 and ranks_of(stops) == absent else []
+
+
+def came_back(job: Job, waits: list[Event]) -> list[Event]:
+    """A rank that waited in gloo too would hear of a timeout at once, before any process exits."""
+    lost = [event for event in job.events if event.role == "lost"]
+    gone = earliest(event for event in job.events if event.role == "exit")
+    if not gone or not blame.outlasted(waits) or len(ranks_of(lost)) != 1:
+        return []
+    in_order = all(e.before(gone) for e in waits) and all(gone.before(e) for e in lost)
+    return lost if in_order and ranks_besides(job, waits) == ranks_of(lost) else []
+
+
+def is_telling(job: Job, absent: list[int], waiting: list[int]) -> bool:
+    """Silence counts only if nearly all ranks spoke, and the log was not cut short."""
+    ended = _ended(job)
+    if not waiting or not 0 < len(absent) <= max(1, job.size.world // 4):
+        return False
+    if len(waiting) >= 2 and set(absent) <= job.size.filed:
+        return True
+    stepped = any(event.progress for event in job.events)
+    if job.size.known:  # a log that is cut at its end tends to lose the last ranks
+        passed_over = len(waiting) >= 3 and absent[0] < waiting[-1]
+        return ended or (len(absent) == 1 and (passed_over or (stepped and len(waiting) >= 2)))
+    # An excerpt may leave out any rank, but rank 0 is far the likeliest to be busy elsewhere.
+    signs = ended + stepped + (absent == [0])
+    files = len({event.file for event in job.events if event.role == "wait"})
+    return len(waiting) >= 3 and (signs >= 2 or files == len(waiting))

@@ -1,0 +1,75 @@
+// The ranks that reported no timeout: the twin of silence.py in rankbyrank/diagnose/logs/, which
+// gives the reasons. `hangs` is from log-hangs.js.
+window.rbrLogSilence = (tools, jobs, blame, hangs) => {
+  "use strict";
+
+  const [{ RE, say }, { is, before, ranksOf }, { groupBy, isBusy }] = [tools, jobs, hangs];
+  const { name } = window.rbrLogWords(tools);
+
+  function absentOf(job, watched) {
+    const plain = (event) => !Object.keys(event.fields).length;
+    const spoke = job.events.filter(
+      (event) =>
+        (is("lost", "symptom")(event) && !(watched && event.message.includes("/gloo/"))) ||
+        (event.role === "wait" && (!plain(event) || event.raised || !watched)) ||
+        (event.role === "status" && isBusy(event)),
+    );
+    if (spoke.some((event) => event.rank === null && event.role === "wait" && plain(event))) return [];
+    return jobs.ranksBesides(job, spoke);
+  }
+
+  const hasEnded = (job) => job.events.some(is("exit", "summary", "stop", "ending"));
+
+  function ifIncomplete(job, lead, silent) {
+    const perFile = groupBy(job.events.filter((e) => e.role === "wait" && e.rank !== null), (e) => e.file).map((each) => ranksOf(each).length);
+    const heard = new Set([...job.events, ...job.launched].map(({ file }) => file.replace(RE.stream, "")));
+    const quiet = job.records.some((record) => !heard.has(record.name.replace(RE.stream, "")));
+    const aFilesWorth = perFile.length > 1 && silent.length >= tools.most(perFile);
+    if (aFilesWorth && !quiet && !silent.some((rank) => job.filed.has(rank))) return say("no_file", { who: name(silent) });
+    if (job.filed.size) return "";
+    return lead.line === 1 ? say("maybe_cut") : hasEnded(job) ? "" : say("unended");
+  }
+
+  function outlived(job, waits, ranks) {
+    const failed = jobs.failures(job.launched);
+    return jobs.stoppedSome(job) && String(ranksOf(failed)) === String(ranks) && waits.every((e) => e.rank !== null);
+  }
+
+  function gapOf(job, group, absent) {
+    const ranks = new Map(group.filter((e) => e.fields.index).map((e) => [+e.fields.index, e.rank]));
+    if (!hasEnded(job) || ranks.size < 3) return [];
+    const [low, high] = [Math.min(...ranks.keys()), tools.most([...ranks.keys()])];
+    if (high !== ranks.size) return [];
+    const missing = (high * (high + 1)) / 2 - [...ranks.keys()].reduce((a, b) => a + b);
+    const step = Math.floor((ranks.get(high) - ranks.get(low)) / (high - low));
+    const first = ranks.get(low) - low * step;
+    if ((first === 0 && step === 1) || [...ranks].some(([i, rank]) => rank !== first + i * step)) return [];
+    return absent.filter((rank) => rank === first + missing * step);
+  }
+
+  function sweptUp(job, absent) {
+    const stops = job.events.filter(({ fields }) => ["SIGTERM", "SIGKILL"].includes(fields.signal));
+    const bySrun = stops.every((event) => event.rank !== null && RE.tasks.test(event.text));
+    return bySrun && absent.length === 1 && String(ranksOf(stops)) === String(absent) ? absent : [];
+  }
+
+  function cameBack(job, waits) {
+    const [lost, gone] = [job.events.filter(is("lost")), jobs.earliest(job.events.filter(is("exit")))];
+    if (!gone || !blame.outlasted(waits) || ranksOf(lost).length !== 1) return [];
+    const inOrder = waits.every((e) => before(e, gone)) && lost.every((e) => before(gone, e));
+    return inOrder && String(jobs.ranksBesides(job, waits)) === String(ranksOf(lost)) ? lost : [];
+  }
+
+  function isTelling(job, absent, waiting) {
+    const ended = hasEnded(job);
+    if (!waiting.length || !absent.length || absent.length > Math.max(1, job.world >> 2)) return false;
+    if (waiting.length >= 2 && absent.every((rank) => job.filed.has(rank))) return true;
+    const stepped = job.events.some((event) => event.progress);
+    const passedOver = waiting.length >= 3 && absent[0] < waiting.at(-1);
+    if (job.sized) return ended || (absent.length === 1 && (passedOver || (stepped && waiting.length >= 2)));
+    const files = new Set(job.events.filter(is("wait")).map((event) => event.file)).size;
+    return waiting.length >= 3 && (ended + stepped + (String(absent) === "0") >= 2 || files === waiting.length);
+  }
+
+  return { absentOf, ifIncomplete, outlived, gapOf, sweptUp, cameBack, isTelling };
+};
