@@ -124,6 +124,7 @@ window.rbrLogBlame = (tools, jobs) => {
   }
 
   function stalled(job, ending) {
+    if (!ending.progress && job.records.some((record) => record.progress)) return undefined;
     const errors = job.events.filter((e) => e.role === "cause" && e.raised && e.doubt === LOGGED);
     return errors.find((e) => e.file === ending.file && e.line < ending.line && e.progress === ending.progress);
   }

@@ -188,7 +188,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
       const others = name(waiting.filter((rank) => !culprits.includes(rank)), "the others");
       let summary = say(key, { who: title(name(culprits)), others, call, more });
       if (key === "silent") summary += silence.ifIncomplete(job, lead, culprits);
-      return hang(summary, lead.entry, culprits, [...proof.slice(0, 2), ...shown], "stuck_cause");
+      return hang(summary, lead.entry, culprits, [...proof.slice(0, 2), ...shown], RE.joined.test(lead.message) ? "unjoined_cause" : "stuck_cause");
     }
     const allSpoke = !absent.length && !job.skimmed;
     if (ahead && (alone || allSpoke)) {

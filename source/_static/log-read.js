@@ -64,6 +64,9 @@ window.rbrLogReader = (tools) => {
       context.push(frames[own]);
     }
     if (delayed) event.doubt = LOGGED;
+    const readable = role === "cause" && !event.tangled && !event.labels.local && !RE.in_condition.test(event.message);
+    const guard = readable && frames.map(({ text, start }) => RE.guarded.exec(text.slice(start))).find(Boolean);
+    if (guard) event.labels = { said: guard[1], ...event.labels };
     return Object.assign(event, { role, entry, phrase, call, delayed, table: tableOf(lines), context: context.map((l) => [l.number, quote(l.text)]) });
   }
 

@@ -121,7 +121,9 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       stray: first && blame.stray(job, lead),
       warned: blame.reason(job, lead),
       node_too: likely.find((event) => event.entry === "node_failure"),
+      odd_size: departure.oddSize(job, lead),
     };
+    if (beside.odd_size) ranks = ranksOf([beside.odd_size]);
     for (const [key, event] of Object.entries(beside).filter(([, event]) => event)) {
       summary += say(key, { who: name(ranksOf([event])), message: brief(event) });
       shown.splice(key === "dead_thread" ? 0 : shown.length, 0, event);

@@ -195,3 +195,6 @@ for what in ("JOB 77", "STEP 77.0"):
     case(f"{what}: a task failed, and says why", failed + traceback(BUG, 1), BUG, [1])
 FAILED = "error: *** STEP 77.0 ON gpu0 FAILED (non-zero exit code or other failure mode) ***\n"
 case("a step failed", steps() + FAILED, "FAILED", [], "launcher_exit", says="not show")
+
+APART = {"job.out": steps(), "job.err": traceback(BUG, top="load") + LIMIT}
+case("steps in another file", APART, "TIME LIMIT", [], "time_limit", says="ended it.$")

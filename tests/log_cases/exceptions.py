@@ -307,3 +307,6 @@ PASSED_ON += "Original Traceback (most recent call last):"
 case("a worker's error is cut off", traceback(PASSED_ON, 2), "Caught", [2], says="raised OSError")
 DATUM = "ValueError: could not convert string to float: 'Connection reset by peer'"
 case("a known phrase that is only a datum", traceback(DATUM, 1) + torchrun(1), DATUM, [1])
+for text in "loss is nan at step 9", "Loss is NaN", "non-finite loss inf", "NaN loss detected":
+    case(f"a script's check: {text}", traceback(f"ValueError: {text}", 1), text, [1], "not_finite")
+case("a logged NaN as the last line", steps() + "ERROR: NaN loss in one evaluation batch\n")

@@ -165,6 +165,8 @@ JOINED = traceback(
 for ranks, late in (([0, 1, 3], [2]), ([0, 1, 2, 3], []), ([0, 3], [])):
     started = "".join(f"| distributed init (rank {rank}): env://\n" for rank in ranks)
     case(f"ranks {ranks} start, and three join", started + JOINED, "3/4", late, "missing_rank")
+TWO_LOGS = {f"rank_{rank}.log": traceback(STORE.format("2/3")) for rank in (0, 1)}
+case("a rank that never joined", TWO_LOGS, "2/3", [2], "missing_rank", explains="never started")
 TEED = label("[default3]:", traceback(BUG))
 case("a local rank, and no word of the nodes", TEED, BUG, [3], says="only a local rank")
 

@@ -70,3 +70,35 @@ FAILED = SHARDS + traceback(BUG, 1) + torchrun(1, table=False)
 case("a restart, and the same lines again", FAILED + SHARDS)
 case("no restart: other lines follow", FAILED + "copying the logs\n" * 5, BUG, [1])
 case("no restart: a table follows", SHARDS + traceback(BUG, 1) + torchrun(1) + SHARDS, BUG, [1])
+
+# ---- gloo's two sizes, and a count that each rank had printed.
+SIZES = (
+    "terminate called after throwing an instance of 'gloo::EnforceNotMet'\n"
+    "  what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 480 vs 400\n"
+)
+for name, counts, ranks in (
+    ("one has more", (50, 50, 60), [2]),
+    ("one has fewer", (60, 50, 60), [1]),
+    ("the counts do not fit the sizes", (50, 50, 70), []),
+    ("two ranks", (50, 60), []),
+    ("no majority", (50, 50, 60, 60), []),
+):
+    log = "".join(f"[rank {r}] epoch 5: gathering {n} rows\n" for r, n in enumerate(counts))
+    log += SIZES + torchrun(0, -6, per_node=len(counts))
+    case(f"printed counts: {name}", log, "480 vs 400", ranks, "size_mismatch")
+
+# ---- A line of code that only one rank runs.
+for code, error, ranks in (
+    ("if rank == 0: report(x)", BUG, [0]),
+    ("table = build(x) if dist.get_rank() == 2 else None", BUG, [2]),
+    ("table = build(x) if rank == 0 else load(x)", BUG, []),
+    ("if rank == 0 or late(x): report(x)", BUG, []),
+    ("if local_rank == 0: report(x)", BUG, []),
+    ("if self.rank == 0: report(x)", "AttributeError: no attribute 'rank'", []),
+):
+    case(f"in the traceback: {code}", traceback(error).replace("out = net(x)", code), error, ranks)
+GUARDED = traceback(BUG, 4).replace("out = net(x)", "if rank == 0: report(x)")
+case("a prefix outranks the line of code", GUARDED, BUG, [4])
+SECOND_NODE = "num_nodes: 2\n-- Process 0 terminated with the following error:\n"
+SECOND_NODE += traceback(BUG, top="_wrap").replace("out = net(x)", "if rank == 0: report(x)")
+case("under mp.spawn that rank is a local one", SECOND_NODE, BUG, says="local rank 0")

@@ -1,5 +1,6 @@
 """Reads a rank's own last lines, as when it left with no traceback: by ``sys.exit``, as a rule."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from re import Pattern
@@ -12,6 +13,7 @@ from rankbyrank.diagnose.logs.rules import RE, Index, message_rule
 from rankbyrank.diagnose.logs.tracebacks import said
 
 _NOT_WORDS = ("header", "frame", "link", "rule", "raised")  # kinds of line
+_LEAST_COUNT = 3  # steps or epochs below this would fit two sizes by chance
 _NEAR = 12  # lines from an error to the report of a failure, between which a launcher stops ranks
 
 
@@ -98,6 +100,27 @@ def mishap(job: Job, ranks: list[int], index: Index) -> Event | None:
     own = [e for e in notable if lines.letters(e.message) not in usual]
     own = [e for e in own if not message_rule(e.message)]
     return replace(own[-1], rank=_speaker(own[-1])) if own else None
+
+
+def odd_size(job: Job, error: Event, index: Index) -> Event | None:
+    """The last line of the one rank whose count is to the others' as gloo's two sizes are."""
+    if not (found := RE.bytes_differ.search(error.message)):
+        return None
+    small, large = sorted(map(int, found.groups()))
+    last = {_speaker(e): e for record in job.records for e in tail(job, record, index)}
+    last.pop(None, None)
+    if len(last) < max(3, job.size.world):
+        return None
+    counts = {
+        rank: {*map(int, RE.count.findall(event.message))} - {rank} for rank, event in last.items()
+    }
+    holders = Counter(count for each in counts.values() for count in each)
+    usual = [count for count, n in holders.items() if n == len(last) - 1]
+    for rank, own in counts.items():
+        pairs = (sorted((a, b)) for a in own for b in usual if holders[a] == 1 and b not in own)
+        if any(a >= _LEAST_COUNT and small % a == 0 and small // a * b == large for a, b in pairs):
+            return replace(last[rank], rank=rank)
+    return None
 
 
 def _speaker(event: Event) -> int | None:

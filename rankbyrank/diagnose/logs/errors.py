@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rankbyrank.diagnose.finding import Finding
-from rankbyrank.diagnose.logs import advice, blame, hangs, late, survived
+from rankbyrank.diagnose.logs import advice, blame, departure, hangs, late, survived
 from rankbyrank.diagnose.logs.events import Doubt, Event
 from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of, spawned
 from rankbyrank.diagnose.logs.lines import shapes
@@ -101,6 +101,8 @@ def finding(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
     summary += _caveats(job, lead, same, likely)
     shown = [*distinct([lead, spoken, *same]), *exits[:1], *victims[:1]]
     beside = _beside(job, lead, same, likely, first)
+    if sized := departure.odd_size(job, lead, index):
+        ranks, beside["odd_size"] = ranks_of([sized]), sized
     for key, event in beside.items():
         summary += say(key, who=name(ranks_of([event])), message=brief(event))
         shown.insert(0 if key == "dead_thread" else len(shown), event)

@@ -72,7 +72,8 @@ def compare(job: Job, lead: Event) -> Hang:
         others = name([rank for rank in waiting if rank not in culprits], "the others")
         summary = say(key, who=title(name(culprits)), others=others, call=call, more=more)
         summary += silence.if_incomplete(job, lead, culprits) if key == "silent" else ""
-        return Hang(summary, lead.entry, culprits, [*proof[:2], *shown], "stuck_cause")
+        cause = "unjoined_cause" if RE.joined.search(lead.message) else "stuck_cause"
+        return Hang(summary, lead.entry, culprits, [*proof[:2], *shown], cause)
     all_spoke = not (absent or job.skimmed)
     if ahead and (alone or all_spoke):
         summary = say("ahead", who=title(name(ranks_of(ahead))), call=_call(ahead[0]))

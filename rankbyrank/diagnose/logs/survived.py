@@ -26,6 +26,8 @@ def skipped(job: Job, lead: Event) -> Event | None:
 
 def stalled(job: Job, ending: Event) -> Event | None:
     """A printed exception with no step after it: the job may have hung there until it was ended."""
+    if not ending.progress and any(record.progress for record in job.records):
+        return None  # the steps are in another file, as standard output often is
     errors = [e for e in job.events if e.role == "cause" and e.raised and e.doubt == Doubt.LOGGED]
     errors = [e for e in errors if e.file == ending.file and e.line < ending.line]
     return next((e for e in errors if e.progress == ending.progress), None)

@@ -179,8 +179,19 @@ def explain(raised: Raised, meant: Meaning) -> Event:
         if found := frame(line):
             event.place = f"{found['path']}:{found['line']}"
             context.append((number, quote(line)))
+    event.labels = _guard(raised) | event.labels
     event.context, event.table = tuple(context), _table(raised)
     return event
+
+
+def _guard(raised: Raised) -> dict[str, str]:
+    """The rank in a line of code such as ``if rank == 0: save()``. Under mp.spawn it is local."""
+    event = raised.event
+    if event.role != "cause" or event.tangled or "local" in event.labels:
+        return {}
+    code = (line[start:] for _, line, start in raised.frames if "==" in line)
+    found = next(filter(None, map(RE.guarded.search, code)), None)
+    return {"said": found[1]} if found and not RE.in_condition.search(event.message) else {}
 
 
 def _table(raised: Raised) -> tuple[str, ...]:
