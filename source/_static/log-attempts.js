@@ -76,6 +76,14 @@ window.rbrLogAttempts = (tools, is, source, time, origin) => {
 
   const picksUp = ({ restart: [line, before], resumed, progress }) => line && line <= resumed && progress - before >= 2;
 
+  function ranToEnd(record) {
+    if (record.progress < 2) return false;
+    const { progress, not_count: notCount, out_of: outOf } = tools.RE;
+    const last = tools.lastRows(record).findLast(({ text }) => progress.test(text))?.text ?? "";
+    const totals = [...last.replace(notCount, "").matchAll(new RegExp(outOf, "g"))];
+    return Boolean(record.finish || (totals.length && totals.every(([, count, total]) => +count === +total && total > 1)));
+  }
+
   const isBroken = (event) => is("wait", "lost")(event) && (tools.RE.gloo.test(event.text) || event.call);
 
   function unsurvived(record, events) {
@@ -121,5 +129,5 @@ window.rbrLogAttempts = (tools, is, source, time, origin) => {
     return fits || likely.some((e) => is("lost", "symptom")(e) || (e.role === "wait" && isUncaught(e))) ? errors : [];
   }
 
-  return { lastStart, picksUp, unsurvived, overtaken };
+  return { lastStart, picksUp, ranToEnd, isBroken, unsurvived, overtaken };
 };

@@ -1,6 +1,6 @@
 // Other signs than steps that a job got over the errors that it printed: the twin of caught.py in
 // rankbyrank/diagnose/logs/, which gives the reasons.
-window.rbrLogCaught = (tools, is, origin, source, bare) => {
+window.rbrLogCaught = (tools, is, origin, source, bare, isBroken) => {
   "use strict";
 
   const { RE } = tools;
@@ -99,12 +99,14 @@ window.rbrLogCaught = (tools, is, origin, source, bare) => {
     return errors.every(printed) && !grave && inAll(records, errors, goneOn);
   }
 
-  function survivedAll(records, everything, events, byAll) {
+  function survivedAll(records, everything, events, byAll, endedWell) {
     const errors = events.filter((event) => event.doubt < HANDLED);
     if (errors.every((event) => event.doubt === LOGGED)) {
       const troubled = new Set(errors.map((event) => event.file));
-      if (!errors.length || records.some((record) => record.finish && !troubled.has(record.name))) return [];
-      if (gotOver(records, everything, errors)) return errors.filter(is("cause"));
+      const finished = records.some((record) => record.finish && !troubled.has(record.name));
+      if (!errors.length || (finished && !errors.some(isBroken))) return [];
+      const outrun = errors.every((e) => endedWell.has(e.file) && !e.labels.rank && !e.delayed && !isBroken(e));
+      if (outrun || gotOver(records, everything, errors)) return errors.filter(is("cause"));
     }
     return byAll || wasWatched(records, everything, errors) ? errors : null;
   }

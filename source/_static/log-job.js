@@ -14,7 +14,7 @@ window.rbrLogJob = (tools) => {
   const origin = ({ place, message }) => `${place}\n${message.split(":")[0]}`;
   const bare = ({ rank, labels }) => rank === null && Object.keys(labels).every((name) => ["node", "task"].includes(name));
   const attempts = window.rbrLogAttempts(tools, is, source, time, origin);
-  const { survivedAll, shared, straysOf, tidiedUp, onlySamples, finishedAnyway } = window.rbrLogCaught(tools, is, origin, source, bare);
+  const { survivedAll, shared, straysOf, tidiedUp, onlySamples, finishedAnyway } = window.rbrLogCaught(tools, is, origin, source, bare, attempts.isBroken);
   const before = (a, b) => (a.file === b.file ? a.line < b.line : 0 < time(a) && time(a) < time(b));
   const earliest = (events) => events.reduce((first, event) => (!first || before(event, first) ? event : first), null);
   const ranksOf = (events) => [...new Set(events.map((e) => e.rank).filter((r) => r !== null))].sort((a, b) => a - b);
@@ -64,6 +64,13 @@ window.rbrLogJob = (tools) => {
     return logs.map(([record, events]) => [record, copies.has(record) ? [] : events]);
   }
 
+  function endedWellOf(logs) {
+    const stem = ({ name }) => name.replace(RE.stream, "");
+    const outputs = new Map(logs.filter(([, events]) => !events.length).map(([record]) => [stem(record), record]));
+    const apart = logs.filter(([record, events]) => events.length && !record.progress && outputs.has(stem(record)));
+    return new Set(apart.filter(([record]) => attempts.ranToEnd(outputs.get(stem(record)))).map(([{ name }]) => name));
+  }
+
   function assemble(records) {
     const logs = withoutCopies(records.map((record) => [record, record.events()]));
     const everything = logs.flatMap(([, events]) => events);
@@ -73,12 +80,13 @@ window.rbrLogJob = (tools) => {
     const last = most(records.filter((record) => record.progress >= 2 && attempt(record)).map(attempt));
     const again = records.some((record) => attempt(record) < last) || logs.some(([record, all]) => !all.length && attempts.picksUp(record));
     const finished = new Set(records.filter((record) => record.finish).map(({ name }) => name.replace(RE.stream, "")));
+    const endedWell = endedWellOf(logs);
     const completed = records.some((record) => record.completed);
     let [events, earlier, passed, caught, chained] = [[], [], [], [], false];
     for (const [record, all] of logs) {
       const own = all.filter((event) => !is("row", "closed", "agent", "node", "warning")(event));
       if (tidiedUp(record, own, completed) || finishedAnyway(record, own, finished)) continue;
-      const [start, kept] = [attempts.lastStart(record, own, all, again), new Set(attempts.unsurvived(record, own))];
+      const [start, kept] = [attempts.lastStart(record, own, all, again || endedWell.has(record.name)), new Set(attempts.unsurvived(record, own))];
       if (onlySamples(record, [...kept])) continue;
       chained ||= start.chained;
       for (const event of own) {
@@ -90,7 +98,7 @@ window.rbrLogJob = (tools) => {
     const byAll = shared(records, passed, events);
     const overtaken = byAll ? [] : attempts.overtaken(passed, events);
     events = overtaken.concat(events);
-    const excused = survivedAll(records, everything, events, byAll);
+    const excused = survivedAll(records, everything, events, byAll, endedWell);
     if (excused) [events, caught] = [[], excused];
     const strays = new Set(straysOf(events));
     events = events.filter((event) => !strays.has(event));

@@ -171,3 +171,22 @@ case("but torch printed it", ENDS | {OWN("err"): traceback(BUG, 1)}, BUG, [1])
 ELSEWHERE = {"l/a/attempt_0/0/stderr.log": traceback(BUG)}
 case("but it is another rank that finishes", ENDS | ELSEWHERE, BUG, [0])
 case("torchrun saw no failure", launch(SOON) + traceback(BUG), BUG, says="may have caught")
+
+
+# ---- Standard output and standard error in a file each, with no word of finishing.
+def streams(last, error):
+    return {"job.out": f"epoch 1/3 loss 2.1\nepoch 2/3 loss 1.9\n{last}\n", "job.err": error}
+
+
+PRINTED, END = traceback(BUG, top="load"), "epoch 3/3 loss 1.8"
+case("streams: the last epoch is there", streams(END, PRINTED))
+case("streams: it is not", streams("", PRINTED), BUG)
+case("streams: its last batch is not", streams("epoch 3/3 batch 5/90", PRINTED), BUG)
+case("streams: an uncaught error", streams(END, traceback(BUG)), BUG)
+case("streams: torch's prefix", streams(END, traceback(BUG, 1, top="save")), BUG, [1])
+OTHER_RANK = {"part0.log": streams(END, "")["job.out"], "part1.log": PRINTED}
+case("streams: the steps are another process's", OTHER_RANK, BUG)
+case("streams: torchrun restarts", streams(END, traceback(BUG, 1) + torchrun(1, table=False)))
+case("streams: torchrun gives up", streams(END, traceback(BUG, 1) + torchrun(1)), BUG, [1])
+BROKEN = PRINTED + traceback(CLOSED.replace("gloo/", "gloo/transport/"), top="main")
+case("streams: done, but a collective had failed", streams("done", BROKEN), BUG)

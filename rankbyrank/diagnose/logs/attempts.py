@@ -34,6 +34,15 @@ def picks_up(record: Record) -> bool:
     return 0 < line <= record.resumed and record.progress - progress >= 2
 
 
+def ran_to_end(record: Record) -> bool:
+    """Steps, and then a word of finishing, or a last step such as ``epoch 3/3, batch 90/90``."""
+    if record.progress < 2:
+        return False
+    last = next((row for _, row in reversed(record.last_rows()) if RE.progress.search(row)), "")
+    totals = RE.out_of.findall(RE.not_count.sub("", last))
+    return bool(record.finish or (totals and all(int(a) == int(b) > 1 for a, b in totals)))
+
+
 def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:
     following = list(zip(events, _next_failures(events), strict=True))
     # Up to the launcher's report, whose copy of an error does not show that its rank lived on.
@@ -49,7 +58,7 @@ def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:
             kind = event.origin if event.place else ("", "")
             enough = 1 if kind in familiar and event.raised and not until else enough
             # A batch script may say "done" whatever happened, and ranks do not get over this.
-            survived = steps >= enough or (finished and (steps > 0 or not _is_broken(event)))
+            survived = steps >= enough or (finished and (steps > 0 or not is_broken(event)))
             familiar |= {kind} if survived and event.raised else set()
         elif event.doubt == Doubt.NONE:
             survived = False
@@ -87,7 +96,7 @@ def overtaken(passed: list[Event], now: list[Event]) -> list[Event]:
     return errors if fits or flushed else []
 
 
-def _is_broken(event: Event) -> bool:
+def is_broken(event: Event) -> bool:
     """A collective failed."""
     return event.role in ("wait", "lost") and bool(RE.gloo.search(event.text) or event.call)
 

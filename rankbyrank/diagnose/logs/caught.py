@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rankbyrank.diagnose.logs import lines
+from rankbyrank.diagnose.logs.attempts import is_broken
 from rankbyrank.diagnose.logs.collector import NEAR
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record
 from rankbyrank.diagnose.logs.rules import RE
@@ -15,7 +16,11 @@ _SAID = 3  # lines that follow another program's error, or that count to a total
 
 
 def survived_all(
-    records: Sequence[Record], everything: list[Event], events: list[Event], by_all: bool
+    records: Sequence[Record],
+    everything: list[Event],
+    events: list[Event],
+    by_all: bool,
+    ended_well: set[str],
 ) -> list[Event] | None:
     """If the job got over all of ``events``, the errors among them to warn of.
 
@@ -25,11 +30,18 @@ def survived_all(
     if all(event.doubt == Doubt.LOGGED for event in errors):
         # Standard output, in a file of its own, may be what shows that the job got over them.
         troubled = {event.file for event in errors}
-        if not errors or any(r.finish for r in records if r.name not in troubled):
+        finished = any(r.finish for r in records if r.name not in troubled)
+        if not errors or (finished and not any(map(is_broken, errors))):
             return []
-        if _got_over(records, everything, errors):
+        outrun = troubled <= ended_well and not any(map(_ends_a_rank, errors))
+        if outrun or _got_over(records, everything, errors):
             return [event for event in errors if event.role == "cause"]
     return errors if by_all or _was_watched(records, everything, errors) else None
+
+
+def _ends_a_rank(event: Event) -> bool:
+    """Torch prefixes only a fatal error. The other ranks may outlast a lost batch or collective."""
+    return "rank" in event.labels or event.delayed or is_broken(event)
 
 
 def _got_over(records: Sequence[Record], everything: list[Event], errors: list[Event]) -> bool:

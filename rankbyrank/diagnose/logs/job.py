@@ -38,6 +38,7 @@ def assemble(records: Sequence[Record]) -> Job:
     _read_signals(everything)
     old_files = _old_files(records)
     again = bool(old_files) or any(attempts.picks_up(r) for r, events in logs if not events)
+    ended_well = _ended_well(logs)
     finished = {RE.stream.sub("", record.name) for record in records if record.finish}
     completed = any(record.completed for record in records)
     now, earlier, passed, chained = list[Event](), list[Event](), list[Event](), False
@@ -46,7 +47,7 @@ def assemble(records: Sequence[Record]) -> Job:
         tidied = excuses.tidied_up(record, events, completed)
         if tidied or excuses.finished_anyway(record, events, finished):
             continue
-        start = attempts.last_start(record, events, facts, again)
+        start = attempts.last_start(record, events, facts, again or record.name in ended_well)
         unsurvived = list(attempts.unsurvived(record, events))
         if excuses.only_samples(record, unsurvived):
             continue
@@ -61,7 +62,7 @@ def assemble(records: Sequence[Record]) -> Job:
     by_all = shared(records, passed, now)
     overtaken = [] if by_all else attempts.overtaken(passed, now)
     now, caught = [*overtaken, *now], list[Event]()
-    if (excused := survived_all(records, everything, now, by_all)) is not None:
+    if (excused := survived_all(records, everything, now, by_all, ended_well)) is not None:
         now, caught = [], excused
     strays = excuses.strays(now)
     now = [event for event in now if id(event) not in strays]
@@ -170,6 +171,14 @@ def _without_copies(logs: list[_Log]) -> list[_Log]:
             copies.add(id(record))
         seen |= texts
     return [(record, [] if id(record) in copies else events) for record, events in logs]
+
+
+def _ended_well(logs: list[_Log]) -> set[str]:
+    """The files of standard error whose standard output, in a file beside it, ran to its end."""
+    outputs = {RE.stream.sub("", record.name): record for record, events in logs if not events}
+    names = (record.name for record, events in logs if events and not record.progress)
+    pairs = ((name, outputs.get(RE.stream.sub("", name))) for name in names)
+    return {name for name, output in pairs if output and attempts.ran_to_end(output)}
 
 
 def _old_files(records: Sequence[Record]) -> set[str]:
