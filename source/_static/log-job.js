@@ -15,7 +15,8 @@ window.rbrLogJob = (tools) => {
   const bare = ({ rank, labels }) => rank === null && Object.keys(labels).every((name) => ["node", "task"].includes(name));
   const attempts = window.rbrLogAttempts(tools, is, source, time, origin);
   const { survivedAll, shared, straysOf, tidiedUp, onlySamples, finishedAnyway } = window.rbrLogCaught(tools, is, origin, source, bare, attempts.isBroken);
-  const before = (a, b) => (a.file === b.file ? a.line < b.line : 0 < time(a) && time(a) < time(b));
+  const [since, by] = ["since", "by"].map((bound) => (event) => event[bound] || time(event));
+  const before = (a, b) => (a.file === b.file ? a.line < b.line : 0 < by(a) && by(a) < since(b));
   const earliest = (events) => events.reduce((first, event) => (!first || before(event, first) ? event : first), null);
   const ranksOf = (events) => [...new Set(events.map((e) => e.rank).filter((r) => r !== null))].sort((a, b) => a - b);
 
@@ -36,6 +37,16 @@ window.rbrLogJob = (tools) => {
     const rows = events.filter(({ fields }) => fields.launcher === "table" && fields.pid && fields.code);
     const last = new Map(rows.filter(({ fields }) => fields.code !== "-15").map((event) => [source(event), event.line]));
     return rows.filter((e) => e.fields.code === "-15" && e.line < last.get(source(e)) && !reported.has(process(e)));
+  }
+
+  function boundTimes(events) {
+    for (const [bound, ordered] of [["since", events], ["by", [...events].reverse()]]) {
+      const nearest = new Map();
+      for (const event of ordered) {
+        event[bound] = time(event) || (nearest.get(source(event)) ?? 0);
+        nearest.set(source(event), event[bound]);
+      }
+    }
   }
 
   function readSignals(events) {
@@ -75,6 +86,7 @@ window.rbrLogJob = (tools) => {
     const logs = withoutCopies(records.map((record) => [record, record.events()]));
     const everything = logs.flatMap(([, events]) => events);
     const size = assign(records, everything);
+    boundTimes(everything);
     readSignals(everything);
     const attempt = (record) => +(RE.file_local.exec(record.name)?.[1] ?? NaN);
     const last = most(records.filter((record) => record.progress >= 2 && attempt(record)).map(attempt));
@@ -133,6 +145,13 @@ window.rbrLogJob = (tools) => {
     return stop ? events.filter((e) => e.raised && ![null, kill.rank].includes(e.rank) && between(e)) : [];
   }
 
+  function seemsEarlier(trouble, ending) {
+    const outlasted = trouble.role === "wait" && RE.gloo.test(trouble.text);
+    return trouble.file !== ending.file && !before(ending, trouble) && (outlasted || !ending.since);
+  }
+
+  const mayFollow = ({ role, fields, message }) => role === "cause" && ((fields.signal === "SIGKILL" && !fields.launcher) || RE.signalled.test(message));
+
   function withoutConsequences(all, { world, launched }) {
     const lsf = all.some((e) => e.fields.launcher === "lsf");
     const events = all.map((e) => (lsf && e.entry === "interrupted" ? { ...e, role: "stop" } : e));
@@ -141,6 +160,7 @@ window.rbrLogJob = (tools) => {
     const [trouble, gone] = [first("wait", "symptom"), first("wait", "lost")];
     const timedOut = new Map(events.filter((e) => e.role === "wait" && e.rank !== null).reverse().map((e) => [e.rank, e]));
     const sweptUp = earliest(events.filter((e) => e.fields.launcher === "lightning"));
+    const own = new Map(events.filter((e) => e.doubt < HANDLED).reverse().map((e) => [`${e.role} ${e.file}`, e]));
     const outOfMemory = events.some((e) => e.entry === "exit_code_9" && !e.fields.signal);
     const late = new Set([...nextStageOf(events, world), ...inHandlers(events, launched)]);
     const quoted = earliest(events.filter((e) => e.raised && e.labels.local));
@@ -151,27 +171,30 @@ window.rbrLogJob = (tools) => {
     function follows(event) {
       const after = (other) => other && before(other, event);
       const [ownWait, killed] = [timedOut.get(event.rank), event.role === "cause" && event.fields.signal];
+      const ended = after(ending) || after(own.get(`ending ${event.file}`));
+      const stopped = after(stop) || after(own.get(`stop ${event.file}`));
       if (late.has(event) || (event.entry === "job_cancelled" && outOfMemory)) return true;
-      if (event.entry === "exit_code_9" && !killed) return after(ending) && ending.entry !== "job_cancelled";
+      if (event.entry === "exit_code_9" && !killed) return ended && ending.entry !== "job_cancelled";
       if (event.entry === "node_failure") return false;
-      if (event.role === "ending") return after(trouble) || (trouble && trouble.file !== event.file && !time(event));
-      if (after(ending) || (event.role === "stop" && (after(exit) || after(trouble)))) return true;
+      if (event.role === "ending") return after(trouble) || (trouble && seemsEarlier(trouble, event));
+      if (ended || (event.role === "stop" && (after(exit) || after(trouble)))) return true;
+      if (ending && mayFollow(event) && !before(event, ending)) return true;
       if (wait && event.message.includes("inconsistent 0 params")) return true;
       if (DATA.sequels.includes(event.entry)) return after(gone);
-      if (killed) return ((after(stop) || after(sweptUp)) && !event.fields.launcher) || after(ownWait) || (event.rank === null && after(wait));
+      if (killed) return ((stopped || after(sweptUp)) && !event.fields.launcher) || after(ownWait) || (event.rank === null && after(wait));
       if (event.role === "cause" && aftermath.has(kind(event)) && after(wait)) return true;
       if (event.role === "cause" && event.raised) {
         if (bare(event) && after(exit) && RE.relays.test(event.message)) return true;
         if (quoted && RE.textless.test(event.message) && before(event, quoted)) return true;
-        return after(ownWait) || (event.doubt !== UNCAUGHT && after(stop));
+        return after(ownWait) || (event.doubt !== UNCAUGHT && stopped);
       }
-      return is("wait", "symptom")(event) && after(stop);
+      return is("wait", "symptom")(event) && stopped;
     }
     return events.map((event) => (follows(event) && event.role !== "lost" ? { ...event, role: "summary" } : event));
   }
 
-  function firstCause(sure, events) {
-    const lead = earliest(sure);
+  function firstCause(sure) {
+    const lead = earliest(sure.filter(is("cause"))) ?? earliest(sure);
     if (lead?.role !== "cause") return lead;
     const raised = sure.filter((event) => event.raised);
     if (RE.unwritten.test(lead.message)) {
@@ -180,14 +203,13 @@ window.rbrLogJob = (tools) => {
       if (missing.length > 1 && ranksOf(others).length === 1 && others[0].rank !== null) return others[0];
     }
     if (!lead.raised) return (lead.fields.signal && raised.find((e) => e.file !== lead.file && !before(lead, e))) || lead;
-    if (new Set(raised.map(source)).size === 1) return lead;
-    const [times, latest] = [new Map(), new Map()];
-    for (const event of [...events].reverse()) {
-      latest.set(source(event), time(event) || (latest.get(source(event)) ?? 0));
-      times.set(event, latest.get(source(event)));
-    }
-    if (!raised.every((event) => times.get(event))) return lead;
-    return raised.reduce((a, b) => (times.get(b) < times.get(a) ? b : a));
+    if (new Set(raised.map(source)).size === 1 || !raised.every((event) => event.by)) return lead;
+    return raised.reduce((a, b) => (b.by < a.by ? b : a));
+  }
+
+  function unordered(job, lead, role) {
+    const others = job.events.filter((e) => e.role === role && e.doubt < HANDLED && e.entry !== "node_failure");
+    return others.every((event) => event.file !== lead.file && !before(lead, event)) ? earliest(others) : null;
   }
 
   function nextBest(events) {
@@ -204,5 +226,5 @@ window.rbrLogJob = (tools) => {
     return tiers.map(earliest).find(Boolean);
   }
 
-  return { assemble, isSure, withoutConsequences, firstCause, nextBest, is, before, earliest, ranksOf, ranksBesides, failures, stoppedSome, spawned, isWorld, source, origin, bare };
+  return { assemble, isSure, withoutConsequences, firstCause, unordered, nextBest, is, before, earliest, ranksOf, ranksBesides, failures, stoppedSome, spawned, isWorld, source, origin, bare };
 };

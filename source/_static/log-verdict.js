@@ -121,6 +121,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       stray: first && blame.stray(job, lead),
       warned: blame.reason(job, lead),
       node_too: likely.find((event) => event.entry === "node_failure"),
+      ended_too: first && jobs.unordered(job, lead, "ending"),
       odd_size: departure.oddSize(job, lead),
     };
     if (beside.odd_size) ranks = ranksOf([beside.odd_size]);
@@ -168,7 +169,9 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     } else if (same.every(({ fields }) => fields.launcher === "step")) [summary, cause] = [say("step_cancelled"), say("step_cause")];
     const error = blame.stalled(job, same[0]);
     if (error) summary += say("stalled", { who: name(ranksOf([error])), message: brief(error) });
-    return finding(summary, same[0].entry, ranks, [...(error ? [error] : []), ...distinct(same)], cause);
+    const other = same[0].entry !== "node_failure" && jobs.unordered(job, same[0], "symptom");
+    if (other) summary += say("error_too", { message: brief(other) });
+    return finding(summary, same[0].entry, ranks, [error, ...distinct(same), other].filter(Boolean), cause);
   }
 
   function leftEarly(job) {
@@ -215,8 +218,10 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (last && !logged.some((event) => event.file === last.file && event.line === last.line)) {
       summary += say(last.rank === null ? "unknown_above" : "unknown_last", { who: name([last.rank]), message: brief(last) });
     }
+    const clearsUp = ({ entry }) => ["job_cancelled", "terminated"].includes(entry);
+    byRole[3].sort((a, b) => clearsUp(a) - clearsUp(b));
     const firsts = byRole.flatMap((found) => found.slice(0, 1));
-    const entry = firsts.find((event) => !["", "job_cancelled"].includes(event.entry))?.entry ?? "";
+    const entry = firsts.find((event) => event.entry && !clearsUp(event))?.entry ?? "";
     const finished = job.records.some((record) => record.finish);
     if (entry === "abort_at_exit" && (finished || !(logged.length || departure.victimsOf(job).length || job.skimmed))) {
       const ranks = ranksOf(byRole[1].filter(({ fields }) => fields.signal === "SIGABRT"));
@@ -229,7 +234,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   function attempt(whole, all) {
     const job = { ...whole, events: jobs.withoutConsequences(all, whole) };
     const sure = job.events.filter(jobs.isSure);
-    let lead = jobs.firstCause(sure, job.events) ?? jobs.nextBest(job.events);
+    let lead = jobs.firstCause(sure) ?? jobs.nextBest(job.events);
     if (!lead) {
       if (!(lead = departure.logged(job)) && (lead = departure.echoed(job))) job.events.unshift(lead);
       if (!lead) {

@@ -27,6 +27,14 @@ def test_the_answer(name):
     assert case.explains in f"{first.cause} {first.advice}$"
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if len(CASES[name].files) > 1])
+def test_the_order_of_the_files_does_not_matter(name):
+    case = CASES[name]
+    findings = diagnose(dict(reversed(case.files.items()))).findings
+    expected = [] if case.quotes is None else [(case.entry, case.ranks)]
+    assert [(finding.entry, finding.ranks) for finding in findings[:1]] == expected
+
+
 def test_one_node_s_log_leaves_no_rank_since_the_peer_may_be_on_another():
     log = "".join(traceback(CLOSED, rank) for rank in (0, 1, 3)) + torchrun(1)
     assert "rank 2" not in diagnose({"out": log}).findings[0].summary

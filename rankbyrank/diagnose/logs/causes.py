@@ -26,6 +26,7 @@ def without_consequences(job: Job) -> list[Event]:
     ending, stop, exit_ = first("ending"), first("stop"), first("exit")
     wait, trouble, gone = first("wait"), first("wait", "symptom"), first("wait", "lost")
     timed_out = {e.rank: e for e in reversed(events) if e.role == "wait" and e.rank is not None}
+    own = {(e.role, e.file): e for e in reversed(events) if e.doubt < Doubt.HANDLED}
     out_of_memory = any(e.entry == "exit_code_9" and "signal" not in e.fields for e in events)
     swept_up = earliest(e for e in events if e.fields.get("launcher") == "lightning")
     cancelled = ending is not None and ending.entry == "job_cancelled"
@@ -42,15 +43,19 @@ def without_consequences(job: Job) -> list[Event]:
 
         own_wait = timed_out.get(-1 if event.rank is None else event.rank)
         killed = event.role == "cause" and "signal" in event.fields
+        ended = after(ending) or after(own.get(("ending", event.file)))
+        stopped = after(stop) or after(own.get(("stop", event.file)))
         if id(event) in late or (event.entry == "job_cancelled" and out_of_memory):
             return True
         if event.entry == "exit_code_9" and not killed:
-            return after(ending) and not cancelled
+            return ended and not cancelled
         if event.entry == "node_failure":  # the scheduler takes minutes to notice
             return False
         if event.role == "ending":  # a hang that ran into the time limit is still a hang
-            return after(trouble) or bool(trouble and trouble.file != event.file and not event.time)
-        if after(ending) or (event.role == "stop" and (after(exit_) or after(trouble))):
+            return after(trouble) or bool(trouble and _seems_earlier(trouble, event))
+        if ended or (event.role == "stop" and (after(exit_) or after(trouble))):
+            return True
+        if ending and _may_follow(event) and not event.before(ending):
             return True
         if wait and "inconsistent 0 params" in event.message:  # the count never arrived
             return True
@@ -58,7 +63,7 @@ def without_consequences(job: Job) -> list[Event]:
             return after(gone)
         if killed:
             # torchrun does not outlive a kill of the whole step, so one that it reports is news.
-            swept = (after(stop) or after(swept_up)) and not event.fields.get("launcher")
+            swept = (stopped or after(swept_up)) and not event.fields.get("launcher")
             return swept or after(own_wait) or (event.rank is None and after(wait))
         if event.role == "cause" and (event.entry or event.origin) in aftermath and after(wait):
             return True
@@ -67,11 +72,24 @@ def without_consequences(job: Job) -> list[Event]:
                 return True
             if quoted and RE.textless.search(event.message) and event.before(quoted):
                 return True
-            return after(own_wait) or (event.doubt != Doubt.UNCAUGHT and after(stop))
-        return event.role in ("wait", "symptom") and after(stop)
+            return after(own_wait) or (event.doubt != Doubt.UNCAUGHT and stopped)
+        return event.role in ("wait", "symptom") and stopped
 
     # They stay, as summaries, for what they say about how far the job got.
     return [replace(e, role="summary") if follows(e) and e.role != "lost" else e for e in events]
+
+
+def _seems_earlier(trouble: Event, ending: Event) -> bool:
+    """In another file, with no times to go by. Had a peer been ended, gloo would not time out."""
+    outlasted = trouble.role == "wait" and RE.gloo.search(trouble.text)
+    apart = trouble.file != ending.file and not ending.before(trouble)
+    return apart and bool(outlasted or not ending.since)
+
+
+def _may_follow(event: Event) -> bool:
+    """An ending leads to such errors, so they count only if they are known to be the earlier."""
+    swept = event.fields.get("signal") == "SIGKILL" and not event.fields.get("launcher")
+    return event.role == "cause" and (swept or bool(RE.signalled.search(event.message)))
 
 
 def _next_stage(events: list[Event], world: int) -> set[int]:
@@ -101,9 +119,9 @@ def _in_handlers(job: Job) -> set[int]:
     }
 
 
-def first_cause(sure: list[Event], events: list[Event]) -> Event | None:
-    """A traceback has no time of its own, so the launcher's next line on its node lends one."""
-    lead = earliest(sure)
+def first_cause(sure: list[Event]) -> Event | None:
+    """Errors that came after an ending are gone, so one that is left comes before any ending."""
+    lead = earliest(event for event in sure if event.role == "cause") or earliest(sure)
     if not (lead and lead.role == "cause"):
         return lead
     raised = [event for event in sure if event.raised]
@@ -115,14 +133,17 @@ def first_cause(sure: list[Event], events: list[Event]) -> Event | None:
     if not lead.raised:  # a launcher may report a kill before another node's traceback arrives
         elsewhere = [e for e in raised if e.file != lead.file and not lead.before(e)]
         return elsewhere[0] if elsewhere and "signal" in lead.fields else lead
-    if len({event.source for event in raised}) == 1:
+    if len({event.source for event in raised}) == 1 or not all(event.by for event in raised):
         return lead
-    times, latest = {}, dict[object, int]()
-    for event in reversed(events):
-        times[id(event)] = latest[event.source] = event.time or latest.get(event.source, 0)
-    if not all(times[id(event)] for event in raised):
-        return lead
-    return min(raised, key=lambda event: times[id(event)])
+    return min(raised, key=lambda event: event.by)
+
+
+def unordered(job: Job, lead: Event, role: str) -> Event | None:
+    """An event in another file that may have come before the lead, for all that the logs show."""
+    others = [e for e in job.events if e.role == role and e.doubt < Doubt.HANDLED]
+    others = [event for event in others if event.entry != "node_failure"]  # noticed minutes late
+    apart = all(event.file != lead.file and not lead.before(event) for event in others)
+    return earliest(others) if apart else None
 
 
 def next_best(events: list[Event]) -> Event | None:

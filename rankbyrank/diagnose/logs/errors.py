@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rankbyrank.diagnose.finding import Finding
-from rankbyrank.diagnose.logs import advice, blame, departure, hangs, late, survived
+from rankbyrank.diagnose.logs import advice, blame, causes, departure, hangs, late, survived
 from rankbyrank.diagnose.logs.events import Doubt, Event
 from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of, spawned
 from rankbyrank.diagnose.logs.lines import shapes
@@ -139,6 +139,7 @@ def _beside(
         "stray": survived.stray(job, lead) if first else None,
         "warned": survived.reason(job, lead),
         "node_too": next((event for event in likely if event.entry == "node_failure"), None),
+        "ended_too": causes.unordered(job, lead, "ending") if first else None,
     }
     return {key: event for key, event in found.items() if event}
 

@@ -53,6 +53,8 @@ class Event:
     context: tuple[tuple[int, str], ...] = ()  # more lines to quote
     copies: int = 1
     rank: int | None = None
+    since: int = 0  # it came between these two times, where the lines around it give any
+    by: int = 0
 
     @property
     def source(self) -> tuple[str, str, str]:
@@ -83,7 +85,17 @@ class Event:
     def before(self, other: "Event") -> bool:
         if self.file == other.file:
             return self.line < other.line
-        return 0 < self.time < other.time
+        return 0 < (self.by or self.time) < (other.since or other.time)
+
+
+def bound_times(events: list[Event]) -> None:
+    """A traceback has no time of its own, so the launcher's lines on its node lend it theirs."""
+    timed = [(event, event.time) for event in events]
+    last, following = dict[object, int](), dict[object, int]()
+    for event, time in timed:
+        event.since = last[event.source] = time or last.get(event.source, 0)
+    for event, time in reversed(timed):
+        event.by = following[event.source] = time or following.get(event.source, 0)
 
 
 class Introduction(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rankbyrank.diagnose.logs import attempts, excuses, ranks
 from rankbyrank.diagnose.logs.caught import shared, survived_all
-from rankbyrank.diagnose.logs.events import Doubt, Event, Record
+from rankbyrank.diagnose.logs.events import Doubt, Event, Record, bound_times
 from rankbyrank.diagnose.logs.rules import DATA, RE
 
 _FACTS = ("row", "closed", "agent", "node", "warning")  # these explain others, and are no failure
@@ -35,6 +35,7 @@ def assemble(records: Sequence[Record]) -> Job:
     logs = _without_copies([(record, record.events()) for record in records])
     everything = [event for _, events in logs for event in events]
     size = ranks.assign(records, everything)
+    bound_times(everything)
     _read_signals(everything)
     old_files = _old_files(records)
     again = bool(old_files) or any(attempts.picks_up(r) for r, events in logs if not events)

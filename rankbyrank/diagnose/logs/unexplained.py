@@ -9,6 +9,9 @@ from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of
 from rankbyrank.diagnose.logs.rules import Index, say
 from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_followed
 
+# Once a task has failed, srun cancels its own step and stops the other launchers.
+_CLEARING_UP = ("job_cancelled", "terminated")
+
 
 def left_early(job: Job, index: Index) -> Finding | None:
     victims = [e for e in job.events if e.role in ("wait", "lost") and e.doubt < Doubt.HANDLED]
@@ -67,9 +70,9 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
     if last and not any((e.file, e.line) == (last.file, last.line) for e in logged[-1:]):
         key = "unknown_above" if last.rank is None else "unknown_last"
         summary += say(key, who=name(ranks_of(quoted)), message=brief(last))
+    by_role["summary"].sort(key=lambda event: event.entry in _CLEARING_UP)
     firsts = [events[0] for events in by_role.values() if events]
-    # srun cancels its own step once a task has failed.
-    entry = next((e.entry for e in firsts if e.entry not in ("", "job_cancelled")), "")
+    entry = next((e.entry for e in firsts if e.entry not in ("", *_CLEARING_UP)), "")
     finished = any(record.finish for record in job.records)
     untroubled = not (logged or departure.victims(job) or job.skimmed)
     if entry == "abort_at_exit" and (finished or untroubled):

@@ -63,7 +63,7 @@ def _as(key: str, finding: Finding) -> Finding:
 def _attempt(job: Job, index: Index) -> list[Finding]:
     job = replace(job, events=causes.without_consequences(job))
     sure = [event for event in job.events if causes.is_sure(event)]
-    if not (lead := causes.first_cause(sure, job.events) or causes.next_best(job.events)):
+    if not (lead := causes.first_cause(sure) or causes.next_best(job.events)):
         if not (lead := departure.logged(job)) and (lead := echoes.find(job, index)):
             job = replace(job, events=[lead, *job.events])
         if not lead:
@@ -113,6 +113,9 @@ def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:
     if error := survived.stalled(job, same[0]):
         summary += say("stalled", who=name(ranks_of([error])), message=brief(error))
         shown = [error, *shown]
+    if same[0].entry != "node_failure" and (error := causes.unordered(job, same[0], "symptom")):
+        summary += say("error_too", message=brief(error))
+        shown = [*shown, error]
     return replace(compose(summary, same[0].entry, ranks, shown, index, cause), partial=True)
 
 
