@@ -82,6 +82,13 @@ window.rbrLogBlame = (tools, jobs) => {
 
   const compares = (same) => same.some((event) => event.table || RE.against_zero.test(event.message));
 
+  function outOfStep(job, lead, ranks, victims) {
+    if (!RE.bytes_differ.test(lead.message) || ranks.length !== 1 || !job.sized) return false;
+    const neighbours = new Set([1, job.world - 1].map((step) => (ranks[0] + step) % job.world));
+    const waited = ranksOf(victims).filter((rank) => rank !== ranks[0] && neighbours.has(rank));
+    return waited.length === 2 && victims.every((event) => event.call === "backward");
+  }
+
   function outvoted(job, same) {
     const [table] = same.map((event) => event.table ?? []).sort((a, b) => b.length - a.length);
     const usual = table.find((value) => 2 * table.filter((other) => other === value).length > table.length);
@@ -118,8 +125,9 @@ window.rbrLogBlame = (tools, jobs) => {
   }
 
   function skipped(job, lead) {
-    const isLast = (e) => e.file === lead.file && e.progress && lead.progress - e.progress < 2;
-    const last = survivedBefore(job, lead).filter((e) => isLast(e) && RE.skipped.test(e.text));
+    const waits = new Map([...job.events.filter(is("wait")).reverse(), lead].map((event) => [event.file, event]));
+    const isLast = (e, wait) => wait && e.progress && e.line < wait.line && wait.progress - e.progress < 2;
+    const last = job.survived.filter((e) => isLast(e, waits.get(e.file)) && RE.skipped.test(e.text));
     return ranksOf(last).length === 1 && last.every((event) => event.rank !== null) ? last.at(-1) : null;
   }
 
@@ -140,5 +148,5 @@ window.rbrLogBlame = (tools, jobs) => {
   const reason = (job, lead) =>
     DATA.reasons[lead.entry] && [...survivedBefore(job, lead), ...job.events.filter(isReport)].find((e) => DATA.reasons[lead.entry].includes(e.entry));
 
-  return { byCulprit, skipped, stalled, deadThread, stray, reason, exits, firstOut, filteredOut, leftOver, outlasted, leftEarly, compares, outvoted, named };
+  return { byCulprit, skipped, stalled, deadThread, stray, reason, exits, firstOut, filteredOut, leftOver, outlasted, leftEarly, compares, outOfStep, outvoted, named };
 };

@@ -24,9 +24,17 @@ window.rbrLogDeparture = (tools, jobs) => {
     return exited.length || !lost.length ? exited : rest;
   }
 
+  function onlyOneStops(job) {
+    const [lost, stops] = [victimsOf(job), job.events.filter((e) => e.role === "complaint" && RE.quits.test(e.message))];
+    if (lost.reduce((n, e) => n + e.copies, 0) < 2 || new Set(stops.map(({ rank }) => rank)).size !== 1) return null;
+    const last = stops.at(-1);
+    const bare = lost.every((e, i) => jobs.bare(e) || (!i && e.notice && e.rank === last.rank));
+    return last.rank && bare && before(last, lost[0]) ? last : null;
+  }
+
   function logged(job) {
     const [gone, lost, said] = [goneOf(job), likely(job, "lost"), job.events.filter(is("complaint"))];
-    if (gone.length !== 1) return null;
+    if (gone.length !== 1) return onlyOneStops(job);
     const exited = ranksOf(likely(job, "exit")).includes(gone[0]);
     const isGrave = (e) => e.rank === null && exited && RE.grave.test(e.text) && !(lost.length && before(lost[0], e));
     return said.findLast((event) => event.rank === gone[0]) ?? said.findLast(isGrave);

@@ -171,6 +171,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     }
     const [quiet, done] = [silence.absentOf(job, main.length), blame.outlasted(waits) ? blame.leftEarly(job, waits) : []];
     const absent = quiet.every((rank) => done.includes(rank)) ? quiet : quiet.filter((rank) => !done.includes(rank));
+    if (!culprits.length) [culprits, key] = [silence.partnerOf(job, waits), "partner"];
     if (!culprits.length && silence.isTelling(job, absent, waiting)) [culprits, key] = [absent, "silent"];
     if (!culprits.length) [culprits, key] = [silence.gapOf(job, main, absent), "silent"];
     if (!culprits.length) culprits = silence.sweptUp(job, absent);
@@ -212,6 +213,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     let summary = say(wording, { who, call, more, message: brief(lead) });
     const group = statuses.find((e) => main.length && e.rank === main[0].rank && !before(e, main[0]))?.fields.group;
     if (absent.length && group && !isWorld(group)) summary += say("in_group", { group });
+    else if (jobs.spawned(job)) summary += say("spawned");
     else if (absent.length && waiting.length) summary += say("absent", { absent: name(absent) });
     return hang(summary, lead.entry, [], shown, ["nccl_watchdog", "gloo_timeout"].includes(lead.entry) ? "wait_cause" : "");
   }

@@ -63,6 +63,12 @@ window.rbrLogRanks = (tools) => {
     return pairs.filter(([, found]) => found.size > 1).map(([key, found]) => [key, new Set([...found].map(offset))]);
   }
 
+  function spreadOf(events) {
+    const gpu = (event) => +RE.gpu.exec(event.message)?.[1];
+    const onFirst = gather(events.filter((event) => gpu(event) === 0), source, (event) => event);
+    return new Set(events.filter(gpu).map(source).filter((from) => (onFirst.get(from)?.size ?? 0) < 2));
+  }
+
   function mayBeNodes(events) {
     if (!events.some((event) => event.entry === "exit_code_9") || events.some((event) => event.labels.rank)) return false;
     const reports = events.map((event) => RE.tasks.exec(event.text)).filter(Boolean);
@@ -101,9 +107,11 @@ window.rbrLogRanks = (tools) => {
 
   function ranker(events, roster, byFile, offsets, stated, perNode, nodes) {
     const bySpeaker = speakersOf(events, roster);
-    const oneGpuEach = new Set(events.filter(is("node")).map(source));
+    const spread = spreadOf(events);
+    const oneGpuEach = new Set(events.filter(is("node")).map(source).filter((from) => spread.has(from)));
     const process = (event, who) => `${source(event)}\n${who.pid}\n${who.local}`;
     const byRow = new Map(events.filter((e) => e.fields.pid && e.fields.rank).map((e) => [process(e, e.fields), +e.fields.rank]));
+    const listed = gather([...byRow], ([key]) => key.slice(0, key.lastIndexOf("\n")), ([, rank]) => rank);
     const spawned = new Map(events.filter((e) => e.role === "row" && e.fields.pid).map((e) => [`${source(e)}\n${e.fields.pid}`, +e.fields.local]));
     const byPid = gather(roster, (each) => each.pid, (each) => each.rank);
     const agents = events.filter((e) => isAgent(e) || e.fields.local || e.labels.local);
@@ -137,14 +145,16 @@ window.rbrLogRanks = (tools) => {
       if (who.local && offset !== null) return +who.local + offset;
       if (who.task && tasksAreRanks) return +who.task;
       if (own && bySpeaker.has(speaker(event))) return bySpeaker.get(speaker(event));
-      const pid = who.pid || ((byPid.size || spawned.size) && lastPid(event.text));
+      const pid = who.pid || ((byPid.size || spawned.size || listed.size) && lastPid(event.text));
       if (pid && only(byPid.get(pid)) !== null) return only(byPid.get(pid));
+      const row = own ? only(listed.get(`${source(event)}\n${pid}`)) : null;
+      if (row !== null) return row;
       const local = spawned.get(`${source(event)}\n${pid}`);
       if (local !== undefined && offset !== null) return local + offset;
       if (who.index) return isWorld(who.group ?? (prefixed ? "?" : "")) ? +who.index : null;
       if (who.said) return !known.size || [...known].some((first) => +who.said >= first) ? +who.said : null;
-      const gpu = oneGpuEach.has(source(event)) && +RE.gpu.exec(event.message)?.[1];
-      return gpu && offset !== null ? gpu + offset : null;
+      const gpu = oneGpuEach.has(source(event)) && RE.gpu.exec(event.message);
+      return gpu && offset !== null ? +gpu[1] + offset : null;
     };
   }
 

@@ -158,7 +158,7 @@ window.rbrLogReader = (tools) => {
       const key = ({ frames, lines }) => shapes([...frames, ...lines].map((line) => line.text).join("\n"));
       const event = root(stream.chain.map((raised) => explain(raised, meaningOf(key(raised), raised))));
       stream.chain = [];
-      if (event.role !== "harmless" && event.doubt !== HARMLESS) add(event, shapes(event.message).slice(0, 100));
+      if (event.role !== "harmless" && event.doubt !== HARMLESS) add(event, shapes(event.message).slice(0, 100), RE.gpu.exec(event.message)?.[1]);
     }
 
     function flush() {
@@ -316,7 +316,7 @@ window.rbrLogReader = (tools) => {
       if (rule.role === "row" && (fields.local || fields.task) && !fields.pid) [stream.hint, stream.hinted] = [fields, number];
       else if (rule.launcher === "table" && number - stream.hinted <= 4) fields = { ...stream.hint, ...fields };
       event.fields = { ...fields, launcher: rule.launcher, own: rule.own ? "yes" : "" };
-      add(event, rule.id, ...["group", "signal", "rank", "local", "task", "index", "pid", "code", "number", "first", "late", "gpus"].map((k) => fields[k]));
+      add(event, rule.id, ...["group", "signal", "rank", "local", "task", "index", "pid", "code", "number", "first", "late", "gpus"].map((k) => fields[k]), rule.role === "omen" && lastPid(line));
       for (let task = +fields.task + 1; task <= Math.min(fields.last, +fields.task + MOST_TASKS) && spare; task++, spare--) {
         add({ ...event, fields: { ...event.fields, task: String(task) } }, rule.id, task);
       }

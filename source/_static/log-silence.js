@@ -53,6 +53,15 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
     return bySrun && absent.length === 1 && String(ranksOf(stops)) === String(absent) ? absent : [];
   }
 
+  function partnerOf(job, waits) {
+    const waiting = ranksOf(waits);
+    if (!jobs.spawned(job) || job.world > 2 || waiting.length !== 1) return [];
+    const { call = "" } = waits[0];
+    if (call !== "backward" && (!waiting[0] || RE.point_to_point.test(call))) return [];
+    const stopped = job.records.flatMap(tools.lastRows).filter(({ text }) => RE.spawn_stops.test(text));
+    return stopped.length === 1 && blame.outlasted(waits) ? [1 - waiting[0]] : [];
+  }
+
   function cameBack(job, waits) {
     const [lost, gone] = [job.events.filter(is("lost")), jobs.earliest(job.events.filter(is("exit")))];
     if (!gone || !blame.outlasted(waits) || ranksOf(lost).length !== 1) return [];
@@ -71,5 +80,5 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
     return waiting.length >= 3 && (ended + stepped + (String(absent) === "0") >= 2 || files === waiting.length);
   }
 
-  return { absentOf, ifIncomplete, outlived, gapOf, sweptUp, cameBack, isTelling };
+  return { absentOf, ifIncomplete, outlived, gapOf, sweptUp, partnerOf, cameBack, isTelling };
 };

@@ -95,7 +95,10 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     let summary = say(wording, { ...lead.fields, op: op + size, other_op: theirs + theirSize, who, was, message: brief(spoken) });
     if (lead.delayed) summary += say("unsent");
     summary += whatFollowed(victims);
-    const blameless = (DATA.blameless.includes(lead.entry) || blame.compares(same)) && !(ranks.length && String(ranks) === String(reportedLate(job)));
+    const outOfStep = blame.outOfStep(job, lead, ranks, victims);
+    if (outOfStep) summary += say("out_of_step", { who: name(ranks) });
+    const singledOut = outOfStep || (ranks.length && String(ranks) === String(reportedLate(job)));
+    const blameless = (DATA.blameless.includes(lead.entry) || blame.compares(same)) && !singledOut;
     const hidden = blame.filteredOut(job, same);
     if (hidden.length) summary += say("filtered", { who: name(hidden) });
     const relayed = same.every((event) => event.relayed && !event.place);

@@ -359,3 +359,11 @@ def test_another_machine_s_name_that_does_not_resolve_gets_the_entry():
     log = subprocess.run(command, env=os.environ | job, capture_output=True, text=True).stderr
     assert "(node..1, 29500) cannot be retrieved" in log
     assert diagnose_logs([("job.out", [log])]).findings[0].entry == "hostname"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no ulimit")
+def test_a_limit_on_a_file_s_size_gets_the_entry_for_a_full_disk(tmp_path):
+    code = "with open('big', 'wb') as file: file.write(bytes(100_000))"
+    command = ["sh", "-c", 'ulimit -f 1 && exec "$@"', "sh", sys.executable, "-c", code]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert diagnose_logs([("job.out", [log])]).findings[0].entry == "disk_full"

@@ -1,6 +1,6 @@
 """Errors that compare the ranks, so that the one that raises need not be the one to look at."""
 
-from log_cases.parts import BUG, case, steps, torchrun, traceback
+from log_cases.parts import BUG, CLOSED, GLOO, TORCH, case, steps, torchrun, traceback
 
 SHAPES = (
     "accelerate.utils.operations.DistributedOperationException: Cannot apply desired operation due "
@@ -24,3 +24,51 @@ ORDER = "RuntimeError: disagreement between rank0 and rank{0}: rank0: [3, 4], ra
 for ranks, odd in ([2], [2]), ([1, 2, 3], [0]), ([1, 3], []):
     log = "world_size=4\n" + "".join(traceback(ORDER.format(rank)) for rank in ranks)
     case(f"ZeRO-3: {ranks} against rank 0", log, "disagreement", odd, "deepspeed_config")
+
+
+# ---- gloo aborts on a message of the wrong size, and its victims show where they were.
+SIZES = (
+    "terminate called after throwing an instance of 'gloo::EnforceNotMet'\n"
+    "  what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 92 vs 4\n"
+)
+
+
+def failed_in(call, error, rank=None, top="<module>"):
+    module = "autograd/__init__" if call == "backward" else "distributed/distributed_c10d"
+    return traceback(error, rank, top, f"{TORCH}/{module}.py").replace("in _call", f"in {call}")
+
+
+for name, world, calls, ranks in (
+    ("both neighbours in backward", 4, {1: "backward", 3: "backward"}, [2]),
+    ("a ring of three", 3, {0: "backward", 1: "backward"}, [2]),
+    ("a neighbour that says nothing", 4, {0: "backward", 1: "backward"}, []),
+    ("a neighbour elsewhere", 4, {1: "backward", 3: "all_reduce"}, []),
+    ("another rank elsewhere", 4, {0: "all_reduce", 1: "backward", 3: "backward"}, []),
+    ("a call that takes any size", 4, {1: "all_gather", 3: "all_gather"}, []),
+):
+    log = SIZES + "".join(failed_in(call, CLOSED, rank) for rank, call in calls.items())
+    case(f"wrong size: {name}", log + torchrun(2, -6, world), "92 vs 4", ranks, "size_mismatch")
+
+
+# ---- mp.spawn shows one timeout, and stops the other processes.
+def spawn(rank, stopped, call):
+    notice = "W0304 10:00:09.0 40 spawn.py:165] Terminating process 5{} via signal SIGTERM\n"
+    return (
+        "".join(map(notice.format, range(stopped)))
+        + traceback("torch.multiprocessing.spawn.ProcessRaisedException: ")
+        + f"\n-- Process {rank} terminated with the following error:\n"
+        + failed_in(call, GLOO.replace("[", "[/src/gloo/transport/tcp/"), top="_wrap")
+    )
+
+
+for name, log, ranks in (
+    ("rank 1 waits", spawn(1, 1, "all_reduce"), [0]),
+    ("rank 0 waits in a step", spawn(0, 1, "backward"), [1]),
+    ("rank 0 waits in a call that may be its own", spawn(0, 1, "all_reduce"), []),
+    ("rank 1 waits for a message", spawn(1, 1, "recv"), []),
+    ("two others", spawn(1, 2, "backward"), []),
+    ("a larger world", "world size 4\n" + spawn(1, 1, "backward"), []),
+):
+    says = "only other process" if ranks else "only its first process"
+    entry = "both_receive" if "in recv" in log else "gloo_timeout"
+    case(f"mp.spawn's timeout: {name}", log, "Timed out", ranks, entry, says=says)

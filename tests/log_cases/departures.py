@@ -82,3 +82,19 @@ case(
     "what started the launcher fails too", AIRFLOW + "Task failed\n\n" + WRAPPER, "nan", [2], **QUIT
 )
 case("a rank's own command fails", WRAPPER + torchrun(2), "Bash command", [2])
+
+# ---- One rank logs that it stops, and the victims' tracebacks have no prefix.
+STOPS = "ERROR [rank {}] bad shard, exiting\n"
+RECORD = '{"level": "error", "rank": 1, "msg": "bad shard, stopping"}\n'
+UNTAGGED = traceback(CLOSED)
+for name, line in (("a line", STOPS.format(1)), ("a record", RECORD)):
+    for gap in ("", "step 5 loss 1.0\n"):
+        log = steps() + line + gap + 2 * UNTAGGED
+        case(f"{name} says that it stops {gap}", log, "bad shard", [1])
+for name, log in (
+    ("each victim's handler", STOPS.format(1) + UNTAGGED + STOPS.format(2) + UNTAGGED),
+    ("the one victim's handler", STOPS.format(1) + UNTAGGED),
+    ("only rank 0 logs", STOPS.format(0) + 2 * UNTAGGED),
+    ("after the first victim", UNTAGGED + STOPS.format(1) + UNTAGGED),
+):
+    case(f"it stops, but {name}", log, "closed by peer", [], "connection_closed", **UNKNOWN)

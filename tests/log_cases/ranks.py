@@ -153,6 +153,14 @@ case(
     [],
     "cuda_out_of_memory",
 )
+for gpus, ranks, says in (
+    ("03", [4, 7], "Ranks 4 and 7"),
+    ("123", [5, 6, 7], "Ranks 5, 6 and 7"),
+    ("003", [], "Several processes"),
+):
+    errors = "".join(traceback(OOM.replace("GPU 1", f"GPU {gpu}")) for gpu in gpus)
+    log = DEEPSPEED + label("gpu-2: ", errors)
+    case(f"GPUs {gpus} are full", log, "out of memory", ranks, "cuda_out_of_memory", says=says)
 case(
     "Slurm speaks through another task",
     "4: slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\nsrun: error: gpu1: task 6: Out Of Memory\n",

@@ -73,6 +73,9 @@ for name, thread, quoted, says in (
 
 SKIP = "10:00:00 | WARNING | rank={} | skipping batch 9: " + OOM[24:] + "\n"
 case("one rank skips a batch", WAITED.format(SKIP.format(3)), "skipping", [3], "nccl_watchdog")
+NODES = {"a.log": WORLD + watchdog(range(4)), "b.log": steps() + "{}" + watchdog(range(4, 8)) + END}
+SKIPPING = NODES | {"b.log": NODES["b.log"].format(SKIP.format(6))}
+case("one rank skips a batch on the second node", SKIPPING, "skipping", [6], "nccl_watchdog")
 for name, before in (
     ("two ranks skip a batch", SKIP.format(3) + SKIP.format(4)),
     ("one rank skipped a batch long before", SKIP.format(3) + steps(5)),
@@ -114,6 +117,22 @@ case(
     [11],
     "infiniband",
 )
+case(
+    "a port error from a process in torchrun's table",
+    DOWN.replace(":71:", ":503:") + IB + torchrun(11, -6),
+    "port error",
+    [11],
+    "infiniband",
+)
+case(
+    "a port error from a process that is not in it",
+    DOWN + IB + torchrun(11, -6),
+    "port error",
+    [],
+    "infiniband",
+)
+THREE = "".join((ROSTER + DOWN).replace("71", f"7{n}").replace("11", f"1{n}") for n in (1, 2, 3))
+case("a port error from three ranks", THREE + IB + END, "port error", [11, 12, 13], "infiniband")
 case("an old port error", ROSTER + DOWN + steps() + IB + END, "status=12", [], "infiniband")
 
 # ---- A caught error, and then nothing until the job is ended.

@@ -166,6 +166,18 @@ def outvoted(job: Job, same: list[Event]) -> list[int]:
     return []
 
 
+def out_of_step(job: Job, lead: Event, ranks: list[int], victims: list[Event]) -> bool:
+    """gloo passes data round a ring, so a message of the wrong size came from a neighbour.
+
+    If both were in backward, their gradients are alike, and the rank that received it is odd.
+    """
+    if not (RE.bytes_differ.search(lead.message) and len(ranks) == 1 and job.size.known):
+        return False
+    neighbours = {(ranks[0] + step) % job.size.world for step in (1, -1)}
+    waited = set(ranks_of(victims)) - set(ranks)
+    return len(neighbours & waited) == 2 and all(event.call == "backward" for event in victims)
+
+
 def named(same: list[Event]) -> list[int]:
     """The rank on which all the messages place the error. "On rank 0" is too often a mere rule."""
     ranks = set()

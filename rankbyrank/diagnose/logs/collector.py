@@ -197,7 +197,8 @@ class Collector:
         stream.chain = []
         event = tracebacks.root(chain)
         if event.role != "harmless" and event.doubt != Doubt.HARMLESS:
-            self._add(event, shapes(event.message[:100]))
+            gpu = RE.gpu.search(event.message)  # which may be all that tells two ranks apart
+            self._add(event, (shapes(event.message[:100]), gpu and gpu[1]))
 
     def _note(
         self, stream: Stream, number: int, line: str, shape: bytes, start: int, look: Look
@@ -260,6 +261,7 @@ class Collector:
         # A rank's calls and counts change as it goes. Who it is, and how it ended, do not.
         who = [fields.get(name) for name in ("rank", "local", "task", "index", "pid", "code")]
         who += [fields.get("number"), fields.get("first"), fields.get("late"), fields.get("gpus")]
+        who += [last_pid(line)] if rule.role == "omen" else []
         self._add(event, (id(rule), fields.get("group"), fields.get("signal"), *who))
         first = int(fields.get("task", 0))
         tasks = range(first + 1, int(fields.get("last", 0)) + 1)[: min(_MOST_TASKS, self._spare)]

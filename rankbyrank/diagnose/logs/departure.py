@@ -26,13 +26,27 @@ class Departure(NamedTuple):
 def logged(job: Job) -> Event | None:
     """An error that was only logged is the cause if its rank then left, and the others lost it."""
     if len(gone := _gone(job)) != 1:
-        return None
+        return _only_one_stops(job)
     lost, exited = likely(job, "lost"), set(ranks_of(likely(job, "exit"))) & set(gone)
     complaints = [event for event in job.events if event.role == "complaint"]
     grave = [e for e in complaints if e.rank is None and exited and RE.grave.search(e.text)]
     grave = [event for event in grave if not (lost and lost[0].before(event))]
     complaints = [event for event in complaints if event.rank in gone] or grave
     return complaints[-1] if complaints else None
+
+
+def _only_one_stops(job: Job) -> Event | None:
+    """Above victims with no rank. Were the line a handler's, each of them would have one.
+
+    But not if only rank 0 logs. The first traceback may have been taken for the line's own.
+    """
+    lost = victims(job)
+    stops = [e for e in job.events if e.role == "complaint" and RE.quits.search(e.message)]
+    if sum(event.copies for event in lost) < 2 or len({event.rank for event in stops}) != 1:
+        return None
+    last = stops[-1]
+    bare = all(e.bare or (e is lost[0] and e.notice and e.rank == last.rank) for e in lost)
+    return last if last.rank and bare and last.before(lost[0]) else None
 
 
 def printed(job: Job, index: Index) -> Departure | None:

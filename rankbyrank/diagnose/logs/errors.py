@@ -88,8 +88,10 @@ def finding(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
     who = title("several processes" if unranked > max(1, len(ranks)) else name(ranks))
     spoken = next((event for event in same if event.raised and event.entry == lead.entry), lead)
     summary = _what_happened(lead, spoken, same, who, len(ranks)) + what_followed(victims)
-    missed = bool(ranks) and ranks == late.reported(job)
-    blameless = (lead.entry in DATA["blameless"] or blame.compares(same)) and not missed
+    singled_out = bool(ranks) and ranks == late.reported(job)
+    if blame.out_of_step(job, lead, ranks, victims):
+        summary, singled_out = summary + say("out_of_step", who=name(ranks)), True
+    blameless = (lead.entry in DATA["blameless"] or blame.compares(same)) and not singled_out
     if hidden := blame.filtered_out(job, same):
         summary += say("filtered", who=name(hidden))
     if relayed := all(event.relayed and not event.place for event in same):

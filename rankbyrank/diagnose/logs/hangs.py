@@ -11,6 +11,7 @@ from rankbyrank.diagnose.logs.job import (
     earliest,
     first_calls,
     ranks_of,
+    spawned,
 )
 from rankbyrank.diagnose.logs.ranks import is_world
 from rankbyrank.diagnose.logs.rules import RE, Index, say
@@ -56,6 +57,8 @@ def compare(job: Job, lead: Event) -> Hang:
     absent = silence.unheard(job, bool(main))
     if blame.outlasted(waits):  # a rank may get what it needs from a broadcast, and finish
         absent = sorted(set(absent) - set(blame.left_early(job, waits))) or absent
+    if not culprits:
+        culprits, key = silence.partner(job, waits), "partner"
     if not culprits and silence.is_telling(job, absent, waiting):
         culprits, key = absent, "silent"
     if not culprits:
@@ -96,6 +99,8 @@ def compare(job: Job, lead: Event) -> Hang:
     timed = [e for e in statuses if main and e.rank == main[0].rank and not e.before(main[0])]
     if absent and timed and not is_world(group := timed[0].fields["group"]):
         summary += say("in_group", group=group)
+    elif spawned(job):
+        summary += say("spawned")
     elif absent and waiting:
         summary += say("absent", absent=name(absent))
     general = lead.entry in ("nccl_watchdog", "gloo_timeout")

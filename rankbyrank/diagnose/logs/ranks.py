@@ -66,11 +66,15 @@ class _Evidence:
         self._events, self._by_file = events, by_file
         self.offsets = _introduced_offsets(roster) | _offsets(events, by_file)
         self._one_gpu_each = {event.source for event in events if event.role == "node"}
+        self._one_gpu_each &= _spread(events)
         self._by_row = {
             (e.source, e.fields["pid"], e.fields.get("local")): int(e.fields["rank"])
             for e in events
             if "pid" in e.fields and "rank" in e.fields
         }
+        self._listed: dict[tuple[object, str], set[int]] = {}
+        for (source, pid, _), rank in self._by_row.items():
+            self._listed.setdefault((source, pid), set()).add(rank)
         self._spawned = {
             (e.source, e.fields["pid"]): int(e.fields["local"])
             for e in events
@@ -132,6 +136,8 @@ class _Evidence:
         pid = who.get("pid") or last_pid(event.text)
         if pid and len(ranks := self._by_pid.get(pid, set())) == 1:
             return min(ranks)
+        if own and len(ranks := self._listed.get((event.source, pid), set())) == 1:
+            return min(ranks)
         if (event.source, pid) in self._spawned and len(offsets) == 1:
             return self._spawned[event.source, pid] + min(offsets)
         if "index" in who:
@@ -139,9 +145,8 @@ class _Evidence:
             return int(who["index"]) if is_world(group) else None
         if "said" in who:  # below its node's first rank, it is a local one
             return int(who["said"]) if int(who["said"]) >= min(offsets, default=0) else None
-        # GPU 0 proves nothing: by a common mistake every rank uses it.
         gpu = RE.gpu.search(event.message) if event.source in self._one_gpu_each else None
-        return int(gpu[1]) + min(offsets) if gpu and int(gpu[1]) and len(offsets) == 1 else None
+        return int(gpu[1]) + min(offsets) if gpu and len(offsets) == 1 else None
 
     def _pod_below(self, event: Event) -> Event | None:
         """A pod's description gives its state, and then its environment."""
@@ -152,6 +157,13 @@ class _Evidence:
 def last_pid(text: str) -> str:
     """The first may belong to a prefix."""
     return str(["", *RE.pid.findall(text)][-1])
+
+
+def _spread(events: list[Event]) -> set[object]:
+    """The nodes whose errors show that not every rank uses GPU 0, which is a common mistake."""
+    full = [(e.source, int(gpu[1])) for e in events if (gpu := RE.gpu.search(e.message))]
+    on_first = Counter(source for source, gpu in full if not gpu)
+    return {source for source, gpu in full if gpu and on_first[source] < 2}
 
 
 def _may_be_nodes(events: list[Event]) -> bool:

@@ -10,6 +10,7 @@ from rankbyrank.diagnose.logs.job import (
     failures,
     ranks_besides,
     ranks_of,
+    spawned,
     stopped_some,
 )
 from rankbyrank.diagnose.logs.rules import RE, say
@@ -76,6 +77,21 @@ def swept_up(job: Job, absent: list[int]) -> list[int]:
     stops = [e for e in job.events if e.fields.get("signal") in ("SIGTERM", "SIGKILL")]
     by_srun = all(event.rank is not None and RE.tasks.search(event.text) for event in stops)
     return absent if by_srun and len(absent) == 1 and ranks_of(stops) == absent else []
+
+
+def partner(job: Job, waits: list[Event]) -> list[int]:
+    """mp.spawn shows one process's timeout, and names those that it stops. Here that is one.
+
+    The one that timed out may itself be in the odd call, unless that is an ordinary step's.
+    Rank 1 seldom is, since it is rank 0 that has work of its own.
+    """
+    if not (spawned(job) and job.size.world <= 2 and len(waiting := ranks_of(waits)) == 1):
+        return []
+    call = waits[0].call
+    if call != "backward" and (waiting == [0] or RE.point_to_point.search(call)):
+        return []
+    stopped = [row for r in job.records for _, row in r.last_rows() if RE.spawn_stops.search(row)]
+    return [1 - waiting[0]] if len(stopped) == 1 and blame.outlasted(waits) else []
 
 
 def came_back(job: Job, waits: list[Event]) -> list[Event]:

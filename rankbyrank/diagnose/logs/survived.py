@@ -18,8 +18,10 @@ def by_culprit(job: Job, lead: Event, ranks: list[int]) -> Event | None:
 
 def skipped(job: Job, lead: Event) -> Event | None:
     """The error for which one rank alone left out some work, in the last step before a timeout."""
-    last = [e for e in _before(job, lead) if e.file == lead.file and e.progress]
-    last = [e for e in last if lead.progress - e.progress < 2 and RE.skipped.search(e.text)]
+    waits = {e.file: e for e in reversed(job.events) if e.role == "wait"} | {lead.file: lead}
+    last = [e for e in job.survived if e.file in waits and e.progress and e.before(waits[e.file])]
+    last = [e for e in last if waits[e.file].progress - e.progress < 2]
+    last = [event for event in last if RE.skipped.search(event.text)]
     alone = len(ranks_of(last)) == 1 and all(event.rank is not None for event in last)
     return last[-1] if alone else None
 
