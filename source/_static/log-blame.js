@@ -11,7 +11,9 @@ window.rbrLogBlame = (tools, jobs) => {
     const isHere = (event) => source(event) === source(lead);
     const seen = anywhere.length ? anywhere : exitsAmong(job.events.filter(isHere), lead, count);
     const [waited, rows] = [job.events.filter(is("wait", "lost")), job.launched.filter((e) => isHere(e) && e.fields.rank)];
-    return !seen.length && waited.length && !waited.some(isHere) && ranksOf(rows).length === count ? rows : seen;
+    const found = !seen.length && waited.length && !waited.some(isHere) && ranksOf(rows).length === count ? rows : seen;
+    const victims = new Set(ranksOf(waited));
+    return found.some(({ rank }) => victims.has(rank)) ? [] : found;
   }
 
   function exitsAmong(events, lead, count) {

@@ -193,7 +193,7 @@ window.rbrLogJob = (tools) => {
     return events.map((event) => (follows(event) && event.role !== "lost" ? { ...event, role: "summary" } : event));
   }
 
-  function firstCause(sure) {
+  function firstCause(sure, events) {
     const lead = earliest(sure.filter(is("cause"))) ?? earliest(sure);
     if (lead?.role !== "cause") return lead;
     const raised = sure.filter((event) => event.raised);
@@ -203,8 +203,11 @@ window.rbrLogJob = (tools) => {
       if (missing.length > 1 && ranksOf(others).length === 1 && others[0].rank !== null) return others[0];
     }
     if (!lead.raised) return (lead.fields.signal && raised.find((e) => e.file !== lead.file && !before(lead, e))) || lead;
-    if (new Set(raised.map(source)).size === 1 || !raised.every((event) => event.by)) return lead;
-    return raised.reduce((a, b) => (b.by < a.by ? b : a));
+    if (new Set(raised.map(source)).size === 1) return lead;
+    if (raised.every((event) => event.by)) return raised.reduce((a, b) => (b.by < a.by ? b : a));
+    const gone = failures(events).length === 1 ? ranksOf(failures(events)) : [];
+    const firstOut = raised.find((e) => gone.includes(e.rank) && e.file !== lead.file);
+    return firstOut && ![null, ...gone].includes(lead.rank) ? firstOut : lead;
   }
 
   function unordered(job, lead, role) {

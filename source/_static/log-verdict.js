@@ -237,7 +237,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   function attempt(whole, all) {
     const job = { ...whole, events: jobs.withoutConsequences(all, whole) };
     const sure = job.events.filter(jobs.isSure);
-    let lead = jobs.firstCause(sure) ?? jobs.nextBest(job.events);
+    let lead = jobs.firstCause(sure, job.events) ?? jobs.nextBest(job.events);
     if (!lead) {
       if (!(lead = departure.logged(job)) && (lead = departure.echoed(job))) job.events.unshift(lead);
       if (!lead) {

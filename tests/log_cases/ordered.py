@@ -79,3 +79,15 @@ case(
     "child_failed",
     says="does not show why",
 )
+
+# ---- A file for each rank, and the launcher's output in another.
+for first, other in (1, 2), (2, 1):
+    errors = {first: BUG, other: "ValueError: no batch arrived"}
+    files = {f"rank_{rank}.log": traceback(errors[rank], rank) for rank in (1, 2)}
+    log = files | {"torchrun.log": torchrun(first)}
+    case(f"two errors, and rank {first} exits first", log, BUG, [first], findings=2)
+case(
+    "the first to exit is a victim in another file",
+    {"job.out": traceback(BUG) + torchrun(0), "rank_0.log": traceback(GLOO, 0)},
+    BUG,
+)

@@ -21,7 +21,9 @@ def exits(job: Job, lead: Event, count: int) -> list[Event]:
     """For errors with no rank: the exits that a launcher saw, if they match them in number."""
     here = [event for event in job.events if event.source == lead.source]
     seen = _exits(job.events, lead, count) or _exits(here, lead, count)
-    return seen or _whole_node(job, lead, count)
+    seen = seen or _whole_node(job, lead, count)
+    victims = ranks_of(event for event in job.events if event.role in ("wait", "lost"))
+    return seen if set(victims).isdisjoint(ranks_of(seen)) else []  # they may be in other files
 
 
 def _whole_node(job: Job, lead: Event, count: int) -> list[Event]:

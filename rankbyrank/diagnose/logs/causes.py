@@ -119,8 +119,11 @@ def _in_handlers(job: Job) -> set[int]:
     }
 
 
-def first_cause(sure: list[Event]) -> Event | None:
-    """Errors that came after an ending are gone, so one that is left comes before any ending."""
+def first_cause(sure: list[Event], events: list[Event]) -> Event | None:
+    """Errors that came after an ending are gone, so one that is left comes before any ending.
+
+    Among files, the times decide or, with none, the rank that torchrun saw fail first.
+    """
     lead = earliest(event for event in sure if event.role == "cause") or earliest(sure)
     if not (lead and lead.role == "cause"):
         return lead
@@ -133,9 +136,13 @@ def first_cause(sure: list[Event]) -> Event | None:
     if not lead.raised:  # a launcher may report a kill before another node's traceback arrives
         elsewhere = [e for e in raised if e.file != lead.file and not lead.before(e)]
         return elsewhere[0] if elsewhere and "signal" in lead.fields else lead
-    if len({event.source for event in raised}) == 1 or not all(event.by for event in raised):
+    if len({event.source for event in raised}) == 1:
         return lead
-    return min(raised, key=lambda event: event.by)
+    if all(event.by for event in raised):
+        return min(raised, key=lambda event: event.by)
+    gone = ranks_of(exits) if len(exits := failures(events)) == 1 else []
+    first_out = [e for e in raised if e.rank in gone and e.file != lead.file]
+    return first_out[0] if first_out and lead.rank not in (None, *gone) else lead
 
 
 def unordered(job: Job, lead: Event, role: str) -> Event | None:

@@ -63,7 +63,7 @@ def _as(key: str, finding: Finding) -> Finding:
 def _attempt(job: Job, index: Index) -> list[Finding]:
     job = replace(job, events=causes.without_consequences(job))
     sure = [event for event in job.events if causes.is_sure(event)]
-    if not (lead := causes.first_cause(sure) or causes.next_best(job.events)):
+    if not (lead := causes.first_cause(sure, job.events) or causes.next_best(job.events)):
         if not (lead := departure.logged(job)) and (lead := echoes.find(job, index)):
             job = replace(job, events=[lead, *job.events])
         if not lead:
