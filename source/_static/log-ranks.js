@@ -63,6 +63,13 @@ window.rbrLogRanks = (tools) => {
     return pairs.filter(([, found]) => found.size > 1).map(([key, found]) => [key, new Set([...found].map(offset))]);
   }
 
+  function lightningOffsets(events, roster) {
+    const sources = new Set(events.filter((event) => event.fields.launcher === "lightning").map(source));
+    const nodes = [...gather(roster, source, (each) => each.rank)].filter(([from, ranks]) => sources.has(from) && ranks.size > 1);
+    const isWhole = (ranks) => new Set([...ranks].map((rank) => Math.floor(rank / ranks.size))).size === 1;
+    return nodes.filter(([, ranks]) => isWhole(ranks)).map(([from, ranks]) => [from, new Set([Math.min(...ranks)])]);
+  }
+
   function spreadOf(events) {
     const gpu = (event) => +RE.gpu.exec(event.message)?.[1];
     const onFirst = gather(events.filter((event) => gpu(event) === 0), source, (event) => event);
@@ -167,7 +174,7 @@ window.rbrLogRanks = (tools) => {
     const roster = all.filter(({ size }) => !size || size >= stated);
     readTags(events, roster, stated);
     const nodes = most(records.map((record) => record.nodes));
-    const offsets = new Map([...introducedOffsets(roster), ...offsetsOf(events, byFile)]);
+    const offsets = new Map([...lightningOffsets(events, roster), ...introducedOffsets(roster), ...offsetsOf(events, byFile)]);
     const rankOf = ranker(events, roster, byFile, offsets, stated, perNode, nodes);
     const placed = Boolean(stated || nodes || offsets.size);
     for (const event of events) event.rank = rankOf(event);

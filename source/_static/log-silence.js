@@ -31,8 +31,11 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
   }
 
   function outlived(job, waits, ranks) {
-    const failed = jobs.failures(job.launched);
-    return jobs.stoppedSome(job) && String(ranksOf(failed)) === String(ranks) && waits.every((e) => e.rank !== null);
+    if (waits.some((event) => event.rank === null)) return false;
+    if (jobs.stoppedSome(job)) return String(ranksOf(jobs.failures(job.launched))) === String(ranks);
+    const exits = job.events.filter((e) => e.role === "exit" && e.fields.launcher !== "shell");
+    const swept = job.events.some((event) => RE.stops_rest.test(event.text));
+    return swept && exits.every((event) => event.rank !== null) && String(ranksOf(exits)) === String(ranks);
   }
 
   function gapOf(job, group, absent) {

@@ -12,6 +12,7 @@ from log_cases.parts import (
     WORLD,
     but,
     case,
+    lightning_child,
     status,
     steps,
     torchrun,
@@ -311,8 +312,17 @@ case(
     "nccl_watchdog",
 )
 case("only stuck watchdogs", STUCK.format(1) + STUCK.format(0), "got stuck", [], "nccl_watchdog")
+BY_MPIRUN = (
+    "mpirun noticed that process rank 1 with PID 0 on node a exited on signal 6 (Aborted).\n"
+)
+BY_SRUN = "srun: error: gpu0: task 1: Aborted\nsrun: error: gpu0: tasks 0,2-3: {}\n"
 for way, log, ranks in (
     ("and torchrun stops the rest", STUCK.format(1) + torchrun(1, -6), [1]),
+    ("and Lightning stops the rest", STUCK.format(1) + lightning_child(1, -6), [1]),
+    ("and mpirun stops the rest", STUCK.format(1) + BY_MPIRUN, [1]),
+    ("and srun stops the rest", STUCK.format(1) + BY_SRUN.format("Terminated"), [1]),
+    ("and srun's other tasks abort too", STUCK.format(1) + BY_SRUN.format("Aborted"), []),
+    ("and another child of Lightning fails", STUCK.format(1) + lightning_child(2, -6), []),
     ("in an excerpt", STUCK.format(1), []),
     ("and another rank fails", STUCK.format(1) + torchrun(2, -6), []),
     ("beside another", STUCK.format(1) + STUCK.format(2) + torchrun(1, -6), []),

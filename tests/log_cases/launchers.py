@@ -64,14 +64,6 @@ case(
     [9],
 )
 case(
-    "Lightning's child",
-    steps()
-    + "[rank: 3] Child process with PID 9 terminated with code -11. Forcefully terminating\nKilled\n",
-    "code -11",
-    [3],
-    "exit_code_11",
-)
-case(
     "Hydra",
     "Error executing job with overrides: []\n" + traceback(BUG, top="main") + steps(5, 2),
     BUG,

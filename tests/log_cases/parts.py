@@ -40,6 +40,13 @@ def steps(first=1, count=4):
     return "".join(f"step {n} loss {9 / (n + 2):.3f}\n" for n in range(first, first + count))
 
 
+def lightning_child(local, code):
+    return (
+        f"[rank: {local}] Child process with PID 9 terminated with code {code}."
+        " Forcefully terminating\nKilled\n"
+    )
+
+
 def traceback(error, rank=None, top="<module>", inner=""):
     text = (
         "Traceback (most recent call last):\n"

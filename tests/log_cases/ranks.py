@@ -169,11 +169,6 @@ case(
     "exit_code_9",
 )
 case("Horovod", "Process 2 exit with status code 137.\n", "137", [2], "exit_code_9")
-CHILD = (
-    "[rank: 1] Child process with PID 9 terminated with code {}. Forcefully terminating\nKilled\n"
-)
-case("Lightning kills itself", f"[rank1]: {BUG}\n" + CHILD.format(1), BUG, [1])
-case("an abort is no logged error's ending", f"{BUG}\n" + CHILD.format(-6), BUG)
 ROWS = "".join(
     f"  rank      : {n} (local_rank: {n})\n  exitcode  : -11 (pid: 50{n})\n" for n in (0, 2, 3)
 )

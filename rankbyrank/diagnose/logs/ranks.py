@@ -64,7 +64,8 @@ class _Evidence:
         nodes: int,
     ) -> None:
         self._events, self._by_file = events, by_file
-        self.offsets = _introduced_offsets(roster) | _offsets(events, by_file)
+        self.offsets = _lightning_offsets(events, roster) | _introduced_offsets(roster)
+        self.offsets |= _offsets(events, by_file)
         self._one_gpu_each = {event.source for event in events if event.role == "node"}
         self._one_gpu_each &= _spread(events)
         self._by_row = {
@@ -213,6 +214,16 @@ def _introduced_offsets(roster: list[Introduction]) -> dict[object, set[int]]:
         if each.local:
             pairs.setdefault(each.source, set()).add((each.rank, int(each.local)))
     return {key: {a - b for a, b in found} for key, found in pairs.items() if len(found) > 1}
+
+
+def _lightning_offsets(events: list[Event], roster: list[Introduction]) -> dict[object, set[int]]:
+    """Lightning's launcher gives a child's local rank, and each process its global one."""
+    offsets: dict[object, set[int]] = {}
+    for source in {e.source for e in events if e.fields.get("launcher") == "lightning"}:
+        ranks = {each.rank for each in roster if each.source == source}
+        if len(ranks) > 1 and len({rank // len(ranks) for rank in ranks}) == 1:  # a whole node's
+            offsets[source] = {min(ranks)}
+    return offsets
 
 
 def _speaker(file: str, labels: Labels) -> tuple[str, ...]:

@@ -53,9 +53,14 @@ def if_incomplete(job: Job, lead: Event, silent: list[int]) -> str:
 
 
 def outlived(job: Job, waits: list[Event], ranks: list[int]) -> bool:
-    """torchrun saw just these ranks fail, and then stopped others that had reported nothing."""
-    failed = ranks_of(failures(job.launched))
-    return stopped_some(job) and failed == ranks and all(e.rank is not None for e in waits)
+    """A launcher saw just these ranks fail, and then stopped others that had reported nothing."""
+    if any(event.rank is None for event in waits):
+        return False
+    if stopped_some(job):
+        return ranks_of(failures(job.launched)) == ranks
+    exits = [e for e in job.events if e.role == "exit" and e.fields.get("launcher") != "shell"]
+    swept = any(RE.stops_rest.search(event.text) for event in job.events)
+    return swept and {event.rank for event in exits} == set(ranks)
 
 
 def gap(job: Job, group: list[Event], absent: list[int]) -> list[int]:
