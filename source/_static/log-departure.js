@@ -77,6 +77,14 @@ window.rbrLogDeparture = (tools, jobs) => {
     return own && { ...own, rank: speaker(own) };
   }
 
+  function parting(job, ranks) {
+    const said = ranks.length ? tails(job) : [];
+    const usual = new Set(said.filter((event) => !ranks.includes(speaker(event))).map(({ message }) => tools.letters(message)));
+    const last = new Map(said.filter((event) => ranks.includes(speaker(event))).map((event) => [speaker(event), event]));
+    const own = [...last.values()].find((e) => !usual.has(tools.letters(e.message)) && givesReason(e) && !tools.messageRule(e.message));
+    return own && { ...own, rank: speaker(own) };
+  }
+
   function oddSize(job, error) {
     const found = RE.bytes_differ.exec(error.message);
     if (!found) return null;
@@ -160,5 +168,5 @@ window.rbrLogDeparture = (tools, jobs) => {
     return Object.assign(event, { rank: job.rankOf(event) });
   }
 
-  return { lastLines, doneAlone, mishap, oddSize, echoed, numbered, logged, printed, likely, victimsOf };
+  return { lastLines, doneAlone, mishap, parting, oddSize, echoed, numbered, logged, printed, likely, victimsOf };
 };

@@ -61,10 +61,16 @@ window.rbrLogHangs = (tools, jobs, blame) => {
   }
 
   function reportedLate(job) {
-    const waits = job.events.filter(is("wait"));
-    const late = lateOf(job, [...desyncReports(job), ...waits]);
-    return late.length ? late : unjoined(job, waits);
+    const late = lateOf(job, lateReports(job));
+    return late.length ? late : unjoined(job, job.events.filter(is("wait")));
   }
+
+  function report({ message, fields }) {
+    const found = tools.messageRule(message)?.regex.exec(message);
+    return found ? (found.groups ?? {}) : fields;
+  }
+
+  const lateReports = (job) => [...desyncReports(job), ...job.events.filter(is("wait"))].filter((event) => report(event).late);
 
   function unjoined(job, waits) {
     const found = waits.map((event) => RE.joined.exec(event.message)).find(Boolean);
@@ -74,11 +80,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
   }
 
   function lateOf(job, events) {
-    const report = ({ message, fields }) => {
-      const found = tools.messageRule(message)?.regex.exec(message);
-      return found ? (found.groups ?? {}) : fields;
-    };
-    const reports = events.map((event) => ({ ...report(event), rank: event.rank })).filter(({ late }) => late);
+    const reports = events.map((event) => ({ ...report(event), rank: event.rank }));
     if (!reports.length) return [];
     const [{ rank }] = reports;
     const late = [...new Set(reports[0].late.match(/\d+/g).map(Number))].sort((a, b) => a - b);
@@ -162,7 +164,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     const call = main.length ? callOf(main[0]) : site(lead);
     const sites = calls.size ? [...calls.values()].map(callOf) : waits.filter((event) => lead.place && event.place).map(site);
     const more = new Set(sites).size > 1 ? say("more_calls") : "";
-    let [culprits, key, proof] = [reportedLate(job), "late", desyncReports(job)];
+    let [culprits, key, proof] = [reportedLate(job), "late", lateReports(job).slice(0, 1)];
     const ahead = aheadOf(job, statuses, calls);
     const alone = ahead && String(waiting) === String(ahead.rank);
     if (!culprits.length && main.length && !alone) {

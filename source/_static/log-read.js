@@ -54,8 +54,9 @@ window.rbrLogReader = (tools) => {
     const context = lines.slice(1).filter(({ phrase }) => phrase && roleOf(phrase.entry) !== "summary").slice(0, 2);
     lines.slice(1).forEach((next, i) => {
       const leads = (!i || lines[i].text.includes("Last error")) && RE.leads_on.test(lines[i].text);
-      if (!leads || next.number !== lines[i].number + 1 || RE.no_detail.test(next.text)) return;
-      event.detail = quote(next.text);
+      if (leads && next.number === lines[i].number + 1 && !RE.no_detail.test(next.text)) event.detail = quote(next.text);
+      else if (next.number === event.line + 1 && RE.broken_off.test(`${lines[i].text}\n${next.text}`)) event.message += ` ${quote(next.text)}`;
+      else return;
       context.push(next);
     });
     if (own >= 0) {

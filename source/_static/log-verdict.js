@@ -153,7 +153,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (port) return port;
     const blamed = hang.ranks.length;
     const known = blamed ? blame.byCulprit(job, lead, hang.ranks) : blame.skipped(job, lead);
-    const error = known ?? departure.mishap(job, hang.ranks);
+    const error = known ?? departure.mishap(job, hang.ranks) ?? departure.parting(job, hang.ranks);
     if (!error) return fromHang(hang);
     const more = say(!known ? "mishap" : blamed ? "survived" : "skipper", { who: name(ranksOf([error])) });
     const skipper = blamed ? null : { ranks: [error.rank], cause: "odd_cause" };

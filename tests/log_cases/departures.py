@@ -98,3 +98,12 @@ for name, log in (
     ("after the first victim", UNTAGGED + STOPS.format(1) + UNTAGGED),
 ):
     case(f"it stops, but {name}", log, "closed by peer", [], "connection_closed", **UNKNOWN)
+
+BAR = " 40%|████      | 8/20 [00:03<00:04, 2.61it/s]"
+case(
+    "a summary leaves out the bar that a line ran into",
+    label("1: ", BAR + "ERROR no batches left, exiting") + LOST + EXITED,
+    "no batches left",
+    [1],
+    says="reported: ERROR no batches left",
+)

@@ -310,3 +310,11 @@ case("a known phrase that is only a datum", traceback(DATUM, 1) + torchrun(1), D
 for text in "loss is nan at step 9", "Loss is NaN", "non-finite loss inf", "NaN loss detected":
     case(f"a script's check: {text}", traceback(f"ValueError: {text}", 1), text, [1], "not_finite")
 case("a logged NaN as the last line", steps() + "ERROR: NaN loss in one evaluation batch\n")
+
+LONG = "ValueError: the vocabulary in the checkpoint is not the one that this "
+for way, more, says in (
+    ("goes on", "\ntokenizer has.\n", "that this tokenizer has.$"),
+    ("has another line below it", "\nSaving the log\n", "that this.$"),
+):
+    log = traceback(LONG)[:-1] + more
+    case(f"a message that ends in a space {way}", log, "vocabulary", says=says)

@@ -261,6 +261,14 @@ IN_BARRIER = traceback(SYNC, 7, inner=f"{TORCH}/distributed/distributed_c10d.py"
 case("another backend's timeout", IN_BARRIER.replace("_call", "barrier"), SYNC)
 case("the same words outside a collective", traceback(SYNC, 7), SYNC, [7])
 MONITORED = "RuntimeError: [Rank 0]: Rank 1 failed to pass monitoredBarrier in 4000 ms"
+REACHED = "RuntimeError: Rank {} successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0."
+case(
+    "the line that names the late rank is quoted, though it comes last",
+    "".join(traceback(REACHED.format(rank), rank) for rank in (2, 3)) + traceback(MONITORED, 0),
+    "Rank 1 failed to pass",
+    [1],
+    "gloo_timeout",
+)
 case(
     "only one rank can be the subgroup's late one",
     traceback(MONITORED, 2) + torchrun(2),

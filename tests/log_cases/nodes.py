@@ -167,6 +167,18 @@ for ranks, late in (([0, 1, 3], [2]), ([0, 1, 2, 3], []), ([0, 3], [])):
     case(f"ranks {ranks} start, and three join", started + JOINED, "3/4", late, "missing_rank")
 TWO_LOGS = {f"rank_{rank}.log": traceback(STORE.format("2/3")) for rank in (0, 1)}
 case("a rank that never joined", TWO_LOGS, "2/3", [2], "missing_rank", explains="never started")
+NO_DATA = "the folder shards/ does not exist\n"
+for way, logs, quotes, says in (
+    ("says why", {"rank_2.log": NO_DATA}, "does not exist", "may be why.$"),
+    ("went on after a complaint", {"rank_2.log": NO_DATA + "made it\n"}, "2/3", "waiting.$"),
+    (
+        "complains as the others do",
+        {name: NO_DATA + log for name, log in (TWO_LOGS | {"rank_2.log": ""}).items()},
+        "2/3",
+        "waiting.$",
+    ),
+):
+    case(f"a rank that never joined {way}", TWO_LOGS | logs, quotes, [2], "missing_rank", says=says)
 TEED = label("[default3]:", traceback(BUG))
 case("a local rank, and no word of the nodes", TEED, BUG, [3], says="only a local rank")
 

@@ -116,6 +116,15 @@ def mishap(job: Job, ranks: list[int], index: Index) -> Event | None:
     return replace(own[-1], rank=_speaker(own[-1])) if own else None
 
 
+def parting(job: Job, ranks: list[int], index: Index) -> Event | None:
+    """A rank's very last line, if it gives a reason to stop that no other rank's line does."""
+    said_last = [event for record in job.records if ranks for event in tail(job, record, index)]
+    usual = {lines.letters(e.message) for e in said_last if _speaker(e) not in ranks}
+    last = {_speaker(e): e for e in said_last if _speaker(e) in ranks}
+    own = (replace(e, rank=r) for r, e in last.items() if lines.letters(e.message) not in usual)
+    return next((e for e in own if _gives_reason(e) and not message_rule(e.message)), None)
+
+
 def odd_size(job: Job, error: Event, index: Index) -> Event | None:
     """The last line of the one rank whose count is to the others' as gloo's two sizes are."""
     if not (found := RE.bytes_differ.search(error.message)):

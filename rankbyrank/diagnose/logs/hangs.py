@@ -47,7 +47,7 @@ def compare(job: Job, lead: Event) -> Hang:
     call = _call(main[0]) if main else _site(lead)
     sites = set(map(_call, calls.values())) or {_site(e) for e in waits if e.place and lead.place}
     more = say("more_calls") if len(sites) > 1 else ""
-    proof = late.desync_reports(job)
+    proof = late.reports(job)[:1]
     culprits, key = late.reported(job), "late"
     ahead = counts.ahead(job, statuses, calls)
     alone = bool(ahead) and ranks_of(ahead) == waiting

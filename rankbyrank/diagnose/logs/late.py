@@ -10,7 +10,13 @@ from rankbyrank.diagnose.logs.rules import RE, message_rule
 def reported(job: Job) -> list[int]:
     """The ranks that the others name as the ones that did not arrive."""
     waits = [event for event in job.events if event.role == "wait"]
-    return _late(job, [*desync_reports(job), *waits]) or _unjoined(job, waits)
+    return _late(job, reports(job)) or _unjoined(job, waits)
+
+
+def reports(job: Job) -> list[Event]:
+    """The lines that name a late rank."""
+    waits = [event for event in job.events if event.role == "wait"]
+    return [event for event in (*_desync_reports(job), *waits) if _report(event).get("late")]
 
 
 def _unjoined(job: Job, waits: list[Event]) -> list[int]:
@@ -25,7 +31,7 @@ def _unjoined(job: Job, waits: list[Event]) -> list[int]:
     return []
 
 
-def desync_reports(job: Job) -> list[Event]:
+def _desync_reports(job: Job) -> list[Event]:
     """Such a report counts within its group, so no rank that timed out may be in another."""
     calls = first_calls(job)
     if any(int(event.fields.get("index", rank)) != rank for rank, event in calls.items()):
@@ -35,12 +41,12 @@ def desync_reports(job: Job) -> list[Event]:
 
 def _late(job: Job, events: list[Event]) -> list[int]:
     """They count within a group. That is placed by two neighbours in it, or by the job's end."""
-    reports = [(event, fields) for event in events if (fields := _report(event)).get("late")]
-    if not reports:
+    if not events:
         return []
-    first, fields = reports[0]
+    named = [(event, _report(event)) for event in events]
+    first, fields = named[0]
     late = sorted({int(rank) for rank in re.findall(r"\d+", fields["late"])})
-    places = {e.rank: int(f.get("index") or e.rank) for e, f in reports if e.rank is not None}
+    places = {e.rank: int(f.get("index") or e.rank) for e, f in named if e.rank is not None}
     offset = 0 if first.rank is None else first.rank - places[first.rank]
     agreed = len(places) > 1 and all(rank - index == offset for rank, index in places.items())
     above = late[0] + offset > (first.rank or 0)

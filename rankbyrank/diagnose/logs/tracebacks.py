@@ -174,6 +174,9 @@ def explain(raised: Raised, meant: Meaning) -> Event:
         if leads and following == number + 1 and not RE.no_detail.search(detail):
             event.detail = quote(detail)
             context.append((following, event.detail))
+        elif following == event.line + 1 and RE.broken_off.search(f"{line}\n{detail}"):
+            event.message += f" {quote(detail)}"
+            context.append((following, quote(detail)))
     if meant.own_frame is not None and meant.own_frame < len(raised.frames):
         number, line, _ = raised.frames[meant.own_frame]
         if found := frame(line):

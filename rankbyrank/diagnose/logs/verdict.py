@@ -138,7 +138,8 @@ def _from_wait(job: Job, lead: Event, index: Index) -> Finding:
     if not hang.ranks and (error := survived.skipped(job, lead)):
         key, hang = "skipper", replace(hang, ranks=ranks_of([error]), cause="odd_cause")
     if not error:
-        key, error = "mishap", departure.mishap(job, hang.ranks, index)
+        error = departure.mishap(job, hang.ranks, index)
+        key, error = "mishap", error or departure.parting(job, hang.ranks, index)
     if error:
         more = say(key, who=name(ranks_of([error])))
         hang = replace(hang, summary=hang.summary + more, events=[error, *hang.events])
