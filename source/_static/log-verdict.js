@@ -76,7 +76,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const mine = new Set(ranks);
     const victims = likely.filter((e) => first && is("wait", "lost")(e) && e.rank !== null && !mine.has(e.rank));
     const errors = same.filter((e) => e.raised && e.rank === null && !e.fields.index);
-    const ways = groupBy(errors, (e) => (e.doubt === NONE ? "aborted" : e.doubt === LOGGED && e.place ? "logged" : "raised"));
+    const ways = groupBy(errors, (e) => (e.doubt === NONE ? "aborted" : e.doubt === LOGGED && e.place && !e.tangled ? "logged" : "raised"));
     const stops = same.filter((e) => !e.raised && e.rank === null && RE.quits.test(e.text)).reduce((n, e) => n + e.copies, 0);
     const unranked = stops > 1 ? stops : tools.most(ways.map((way) => way.reduce((n, e) => n + e.copies, 0)));
     const exits = ranks.length || (killed && !unranked) ? [] : blame.exits(job, lead, Math.max(1, unranked));

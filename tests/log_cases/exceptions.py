@@ -269,7 +269,25 @@ for line in (
     "Could not append to config. An item is already at 'lr'.",
     "In 'fit': Could not find 'data/clips'",
 ):
-    case(f"Hydra refuses: {line}", f"{line}\nSome more of it\n{HYDRA}", line, says=line[:20])
+    case(
+        f"Hydra refuses: {line}",
+        f"{line}\nSome more of it\n{HYDRA}",
+        line,
+        says=f"reported: {line[:20]}",
+    )
+FAILING, CUT = "Error executing job with overrides: []\n", traceback(BUG, top="main")
+case(
+    "two ranks fail alike under Hydra, and both announce it first",
+    FAILING * 2 + (CUT + HYDRA) * 2 + torchrun(0, per_node=2),
+    BUG,
+    says="Several processes",
+)
+case(
+    "one rank logs its error before Hydra prints it",
+    CUT + FAILING + CUT + HYDRA + torchrun(1, per_node=2),
+    BUG,
+    [1],
+)
 case("a line of code is no exception", traceback(BUG).replace("out = net(x)", "KeyError('a')"), BUG)
 TWICE = traceback(BUG) + HANDLING + traceback("OSError: closed")
 case(

@@ -204,3 +204,14 @@ case("a task ends twice", label("1: ", steps() + traceback(BUG) + traceback(CLOS
 case("task 0 lists the ranks", label("0: ", TWO) + label("1: ", traceback(BUG)), BUG, [1])
 CAUGHT_FIRST = traceback(BUG, top="fit") + traceback(CLOSED)
 case("a task logs an error, and ends once", label("1: ", CAUGHT_FIRST), BUG, [1])
+
+HEADER, FIRST, *REST = traceback(BUG).splitlines(keepends=True)
+MIXED = HEADER + FIRST + "".join(REST[:3]) + HEADER + "".join(REST[3:]) + "".join(REST[2:])
+ALSO = "  rank      : 3 (local_rank: 1)\n  exitcode  : 1 (pid: 501)\n"
+ENDS = torchrun(2, per_node=2).split("\n", 1)[1] + ALSO
+case(
+    "a node's tracebacks are mixed, and one has lost its first frame",
+    label("0: ", "world size: 4\n") + label("1: ", MIXED + ENDS),
+    BUG,
+    [2, 3],
+)

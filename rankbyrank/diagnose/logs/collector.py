@@ -248,6 +248,8 @@ class Collector:
         event.entry, event.message = rule.entry, quote(found.string[found.start() :])
         if stream.open and RE.exception.search(line[prefix.end :]):
             stream.open -= 1
+        if rule.launcher == "hydra":
+            tracebacks.escaped(stream, number - NEAR)
         if not stream.linked or stream.open == 0:
             self._close(stream)
             stream.linked = False

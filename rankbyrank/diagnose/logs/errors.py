@@ -48,10 +48,13 @@ def _like(lead: Event, likely: list[Event]) -> list[Event]:
 
 
 def _count_unranked(same: list[Event]) -> int:
-    """One process may log an error, raise it again, and print it from C++ as it then aborts."""
+    """One process may log an error, raise it again, and print it from C++ as it then aborts.
+
+    A logger writes its traceback whole, so one that is mixed with another is no such copy.
+    """
     errors = [e for e in same if e.raised and e.rank is None and "index" not in e.fields]
     aborts = sum(event.copies for event in errors if event.doubt == Doubt.NONE)
-    logged = sum(event.copies for event in errors if event.doubt == Doubt.LOGGED and event.place)
+    logged = sum(e.copies for e in errors if e.doubt == Doubt.LOGGED and e.place and not e.tangled)
     said = [event for event in same if not event.raised and event.rank is None]
     stops = sum(event.copies for event in said if RE.quits.search(event.text))
     if stops > 1:  # it says only once that it stops

@@ -128,6 +128,12 @@ def part(rule: Rule | None, phrase: Phrase | None, index: Index) -> tuple[str, s
     return rule.role, entry if narrow else rule.entry or entry
 
 
+def escaped(stream: Stream, since: int) -> None:
+    """Hydra's closing line shows that the error above was fatal, though its frames are cut."""
+    if stream.chain and (last := stream.chain[-1].event).line >= since:
+        last.doubt = min(last.doubt, Doubt.UNCAUGHT)
+
+
 def meaning(raised: Raised, index: Index) -> Meaning:
     message, rule = raised.event.message, message_rule(raised.event.message)
     found = [phrase for _, _, phrase in raised.lines if phrase]
