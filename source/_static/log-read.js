@@ -125,8 +125,10 @@ window.rbrLogReader = (tools) => {
     const { path, function: name = "" } = frame(line);
     if (path === "<string>") return RE.rank.test(line) ? UNCAUGHT : null;
     if (RE.cleanup.test(name)) return HARMLESS;
-    return RE.outermost.test(name) ? UNCAUGHT : RE.handled.test(above) ? HANDLED : LOGGED;
+    return RE.outermost.test(name) ? UNCAUGHT : doubtIfCaught(above);
   }
+
+  const doubtIfCaught = (above) => (RE.fatal.test(above) ? UNCAUGHT : RE.handled.test(above) ? HANDLED : LOGGED);
 
   return (name, log, pasted, early) => {
     const record = { name, progress: 0, finish: 0, restart: [0, 0], resumed: 0, world: 0, nodes: 0, roster: new Map(), warnings: new Map() };
@@ -335,6 +337,7 @@ window.rbrLogReader = (tools) => {
       let glued;
       if (kind === "frame") {
         stream.doubt ??= doubtFromFrame(line, stream.above);
+        if (stream.doubt === UNCAUGHT && RE.catches.test(line.slice(start))) stream.doubt = doubtIfCaught(stream.above);
         keep(stream, number, line, start);
       } else if (kind === "link") stream.linked = true;
       else if (kind === "rule") apply(look.rule, stream, number, line, prefix, look);

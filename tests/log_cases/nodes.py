@@ -205,13 +205,15 @@ case("task 0 lists the ranks", label("0: ", TWO) + label("1: ", traceback(BUG)),
 CAUGHT_FIRST = traceback(BUG, top="fit") + traceback(CLOSED)
 case("a task logs an error, and ends once", label("1: ", CAUGHT_FIRST), BUG, [1])
 
-HEADER, FIRST, *REST = traceback(BUG).splitlines(keepends=True)
-MIXED = HEADER + FIRST + "".join(REST[:3]) + HEADER + "".join(REST[3:]) + "".join(REST[2:])
-ALSO = "  rank      : 3 (local_rank: 1)\n  exitcode  : 1 (pid: 501)\n"
-ENDS = torchrun(2, per_node=2).split("\n", 1)[1] + ALSO
+HEADER, FRAMES = traceback(BUG, top="main").split("\n", 1)
+MIXED = f"{HEADER}\n" * 2 + FRAMES * 2 + traceback(BUG)
+ALSO = "".join(
+    f"  rank      : {3 + n} (local_rank: {n})\n  exitcode  : 1 (pid: 50{n})\n" for n in (1, 2)
+)
+ENDS = torchrun(3, per_node=3).split("\n", 2)[2] + ALSO
 case(
-    "a node's tracebacks are mixed, and one has lost its first frame",
-    label("0: ", "world size: 4\n") + label("1: ", MIXED + ENDS),
+    "two of a node's tracebacks are mixed, and seem to start lower down",
+    label("0: ", "world size: 6\n") + label("1: ", MIXED + ENDS),
     BUG,
-    [2, 3],
+    [3, 4, 5],
 )

@@ -136,3 +136,17 @@ case(
     [1],
     LEFT["entry"],
 )
+
+
+def loguru(level, message):
+    marked = traceback(BUG).replace(
+        '  File "/home/me/fit.py", line 41', '> File "/home/me/fit.py", line 41'
+    )
+    return f"2026-03-04 10:00:05.100 | {level:8} | fit:run:44 - {message}\n{marked}"
+
+
+case("loguru marks the frame that caught it", steps() + loguru("ERROR", "No report, skipping"))
+case("loguru's caught error is the job's last word", steps() + loguru("ERROR", "Stopped"), BUG)
+case("loguru's caught error is critical", loguru("CRITICAL", "No data, skipping the run"), BUG)
+RAISED_AGAIN = loguru("ERROR", "An error has been caught") + traceback(BUG) + torchrun(1)
+case("loguru logs an error, and it is raised again", RAISED_AGAIN, BUG, [1])

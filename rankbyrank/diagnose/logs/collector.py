@@ -54,6 +54,8 @@ class Collector:
         if kind == "frame":
             if stream.doubt is None:
                 stream.doubt = tracebacks.doubt_from_frame(line, stream.above)
+            if stream.doubt == Doubt.UNCAUGHT and RE.catches.search(line[start:]):
+                stream.doubt = tracebacks.doubt_if_caught(stream.above)
             self._keep(stream, number, line, start)
         elif kind == "link":
             stream.linked = True

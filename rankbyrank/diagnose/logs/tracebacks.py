@@ -73,6 +73,12 @@ def doubt_from_frame(line: str, above: str) -> Doubt | None:
         return Doubt.HARMLESS
     if RE.outermost.search(function):
         return Doubt.UNCAUGHT
+    return doubt_if_caught(above)
+
+
+def doubt_if_caught(above: str) -> Doubt:
+    if RE.fatal.search(above):
+        return Doubt.UNCAUGHT
     return Doubt.HANDLED if RE.handled.search(above) else Doubt.LOGGED
 
 
