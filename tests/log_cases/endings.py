@@ -135,6 +135,12 @@ case(
     "node_failure",
     says="Node gpu3 failed",
 )
+for way, waiting, ranks in (
+    ("two ranks are silent", [0, 1, 2, 3, 6, 7], [4, 5]),
+    ("most are", [7], []),
+):
+    log = "world size: 8\n" + watchdog(waiting) + DOWN.format("gpu2")
+    case(f"a node fails, no rank gave its host, and {way}", log, "on gpu2", ranks, "node_failure")
 case("one rank alone gets SIGTERM", torchrun(2, -15), "exitcode: -15", [2], "terminated")
 case("the launcher gets it too", signalled(15) + torchrun(2, -15), "signal", [], "terminated")
 LOW = "The node was low on resource: memory."
