@@ -102,7 +102,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     const [most] = groupBy(named, (event) => event.call).sort((a, b) => b.length - a.length);
     const lines = new Set(most.map((event) => event.place));
     const odd = calls.filter((event) => event.call !== most[0].call && (event.call || !lines.has(event.place)));
-    if (odd.length >= most.length && calls.every(is("wait"))) {
+    if (odd.length >= most.length && (calls.length === 2 || calls.every(is("wait")))) {
       return hang(say("split", { odd: site(odd[0]), call: site(most[0]) }), "gloo_timeout", [], [odd[0], most[0]], "odd_cause");
     }
     if (!odd.length || odd.length >= most.length) return null;

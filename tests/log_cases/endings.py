@@ -126,6 +126,14 @@ case(
 HOSTS = "".join(f"gpu{n // 2}.lab rank {n}/8 is up\n" for n in range(8))
 DOWN = "srun: error: Node failure on {}\n" + slurm(" DUE TO NODE FAILURE")
 case("the ranks of a failed node", HOSTS + DOWN.format("gpu2"), "on gpu2", [4, 5], "node_failure")
+BRIEF = "".join(f"init (rank {n}, world 8) on gpu{n // 2}\n" for n in range(8))
+case(
+    "ranks give the world with no word of size",
+    BRIEF + DOWN.format("gpu2"),
+    "on gpu2",
+    [4, 5],
+    "node_failure",
+)
 case("a failed node's ranks are not shown", DOWN.format("gpu2"), "on gpu2", [], "node_failure")
 case(
     "timeouts, and then a node's failure",

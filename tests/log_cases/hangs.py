@@ -422,8 +422,16 @@ case(
     says="barrier at /home/me/fit.py:41 and all_reduce at",
 )
 case(
-    "the second of two ranks comes too late",
+    "of two ranks in two calls, one hears of the other's timeout",
     TWO + failed_in("all_reduce", CLOSED, 0),
+    GLOO,
+    [],
+    "gloo_timeout",
+    says="barrier at /home/me/fit.py:41 and all_reduce at",
+)
+case(
+    "the second of two ranks comes too late",
+    TWO + failed_in("barrier", CLOSED, 0),
     GLOO,
     [],
     "slow_rank_0",
@@ -432,6 +440,13 @@ case(
 
 # A log that was saved while the job still hung.
 THREE = "world_size=3\n"
+case(
+    "a rank gives the world alone",
+    "rank 0 world 4\n" + steps() + watchdog([0, 1, 2]),
+    "Watchdog",
+    [3],
+    "nccl_watchdog",
+)
 UNENDED = {"entry": "nccl_watchdog", "says": "does not show the job's end"}
 case("no ending: two of three", THREE + steps() + watchdog([0, 1]), "Watchdog", [2], **UNENDED)
 case("no ending: all but rank 0", steps() + watchdog([1, 2, 3]), "Watchdog", [0], **UNENDED)

@@ -188,7 +188,8 @@ def _elsewhere(job: Job) -> Hang | None:
     most = [event for event in calls if event.call == usual]
     lines = {event.place for event in most}  # an excerpt may lack the frame that names the call
     odd = [e for e in calls if e.call != usual and (e.call or e.place not in lines)]
-    if len(odd) >= count and all(event.role == "wait" for event in calls):
+    # Of two ranks, the first to time out closes the other's connection.
+    if len(odd) >= count and (len(calls) == 2 or all(event.role == "wait" for event in calls)):
         summary = say("split", odd=_site(odd[0]), call=_site(most[0]))
         return Hang(summary, "gloo_timeout", [], [odd[0], most[0]], "odd_cause")
     if not 0 < len(odd) < count:
