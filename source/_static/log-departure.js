@@ -70,19 +70,21 @@ window.rbrLogDeparture = (tools, jobs) => {
     return unheard && !jobs.spawned(job) ? null : { ...last.get(rank), rank };
   }
 
+  function firstUnusual(events, among, ranks) {
+    const usual = new Set(among.filter((event) => !ranks.includes(speaker(event))).map(({ message }) => tools.letters(message)));
+    const own = events.find(({ message }) => !usual.has(tools.letters(message)) && !tools.messageRule(message));
+    return own && { ...own, rank: speaker(own) };
+  }
+
   function mishap(job, ranks) {
     const notable = ranks.length ? tails(job, RE.mishap) : [];
-    const usual = new Set(notable.filter((event) => !ranks.includes(speaker(event))).map(({ message }) => tools.letters(message)));
-    const own = notable.findLast(({ message }) => !usual.has(tools.letters(message)) && !tools.messageRule(message));
-    return own && { ...own, rank: speaker(own) };
+    return firstUnusual([...notable].reverse(), notable, ranks);
   }
 
   function parting(job, ranks) {
     const said = ranks.length ? tails(job) : [];
-    const usual = new Set(said.filter((event) => !ranks.includes(speaker(event))).map(({ message }) => tools.letters(message)));
-    const last = new Map(said.filter((event) => ranks.includes(speaker(event))).map((event) => [speaker(event), event]));
-    const own = [...last.values()].find((e) => !usual.has(tools.letters(e.message)) && givesReason(e) && !tools.messageRule(e.message));
-    return own && { ...own, rank: speaker(own) };
+    const last = new Map(said.map((event) => [speaker(event), event]));
+    return firstUnusual([...last.values()].filter(givesReason), said, ranks);
   }
 
   function oddSize(job, error) {

@@ -311,8 +311,8 @@ window.rbrLogReader = (tools) => {
       const event = make(rule.role, stream.labels, number, quote(line, word), rule.doubt);
       Object.assign(event, { entry: rule.entry, message: quote(found.input.slice(found.index)) });
       if (stream.open && RE.exception.test(line.slice(prefix.end))) stream.open--;
-      const escaped = rule.launcher === "hydra" && stream.chain.at(-1)?.event;
-      if (escaped && escaped.line >= number - NEAR) escaped.doubt = Math.min(escaped.doubt, UNCAUGHT);
+      const fatal = rule.launcher === "hydra" && stream.chain.at(-1)?.event;
+      if (fatal && fatal.line >= number - NEAR) fatal.doubt = Math.min(fatal.doubt, UNCAUGHT);
       if (!stream.linked || !stream.open) {
         close(stream);
         stream.linked = false;

@@ -170,15 +170,18 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       if (jobs.stoppedSome(job)) ranks = ranksOf(same);
       if (ranks.length) summary = say("one_stopped", { who: name(ranks) });
     } else if (same.every(({ fields }) => fields.launcher === "step")) [summary, cause] = [say("step_cancelled"), say("step_cause")];
+    const shown = distinct(same);
     const wait = same[0].entry === "node_failure" && !ranks.length && jobs.earliest(job.events.filter(is("wait")));
     const hang = wait && compare(job, wait);
-    const stuck = hang && hang.cause === "stuck_cause" && wait;
-    if (stuck) [summary, ranks] = [`${summary} ${hang.summary}`, hang.ranks];
+    if (hang && hang.cause === "stuck_cause") {
+      [summary, ranks] = [`${summary} ${hang.summary}`, hang.ranks];
+      shown.push(wait);
+    }
     const error = blame.stalled(job, same[0]);
     if (error) summary += say("stalled", { who: name(ranksOf([error])), message: brief(error) });
     const other = same[0].entry !== "node_failure" && jobs.unordered(job, same[0], "symptom");
     if (other) summary += say("error_too", { message: brief(other) });
-    return finding(summary, same[0].entry, ranks, [error, ...distinct(same), stuck, other].filter(Boolean), cause);
+    return finding(summary, same[0].entry, ranks, [error, ...shown, other].filter(Boolean), cause);
   }
 
   function leftEarly(job) {

@@ -10,7 +10,8 @@ def start(ranks, world):
 
 CRASH = {"quotes": "code -11", "entry": "exit_code_11"}
 CHILD = lightning_child(1, -11)
-case("Lightning's child", steps() + CHILD, ranks=[1], says="only a local rank", **CRASH)
+case("Lightning's child", steps() + lightning_child(3, -11), ranks=[3], **CRASH)
+case("Lightning's child, with no start", CHILD, ranks=[1], says="only a local rank", **CRASH)
 case("Lightning's child on the first node", start(range(4), 16) + CHILD, ranks=[1], **CRASH)
 case("Lightning's child on the second node", start(range(4, 8), 8) + CHILD, ranks=[5], **CRASH)
 case("Lightning's start is cut", start(range(1, 4), 4) + CHILD, ranks=[1], **CRASH)

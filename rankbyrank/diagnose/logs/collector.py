@@ -251,7 +251,7 @@ class Collector:
         if stream.open and RE.exception.search(line[prefix.end :]):
             stream.open -= 1
         if rule.launcher == "hydra":
-            tracebacks.escaped(stream, number - NEAR)
+            tracebacks.mark_fatal(stream, number - NEAR)
         if not stream.linked or stream.open == 0:
             self._close(stream)
             stream.linked = False

@@ -1,7 +1,7 @@
 """Reads a rank's own last lines, as when it left with no traceback: by ``sys.exit``, as a rule."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from re import Pattern
 from typing import NamedTuple
@@ -110,19 +110,21 @@ def mishap(job: Job, ranks: list[int], index: Index) -> Event | None:
     """A line about an error or skipped work, with none like it from any other rank."""
     records = [r for r in job.records if ranks and RE.mishap.search(r.tail)]
     notable = [event for record in records for event in tail(job, record, index, RE.mishap)]
-    usual = {lines.letters(e.message) for e in notable if _speaker(e) not in ranks}
-    own = [e for e in notable if lines.letters(e.message) not in usual]
-    own = [e for e in own if not message_rule(e.message)]
-    return replace(own[-1], rank=_speaker(own[-1])) if own else None
+    return _first_unusual(reversed(notable), notable, ranks)
 
 
 def parting(job: Job, ranks: list[int], index: Index) -> Event | None:
     """A rank's very last line, if it gives a reason to stop that no other rank's line does."""
     said_last = [event for record in job.records if ranks for event in tail(job, record, index)]
-    usual = {lines.letters(e.message) for e in said_last if _speaker(e) not in ranks}
-    last = {_speaker(e): e for e in said_last if _speaker(e) in ranks}
-    own = (replace(e, rank=r) for r, e in last.items() if lines.letters(e.message) not in usual)
-    return next((e for e in own if _gives_reason(e) and not message_rule(e.message)), None)
+    last = {_speaker(event): event for event in said_last}
+    return _first_unusual(filter(_gives_reason, last.values()), said_last, ranks)
+
+
+def _first_unusual(events: Iterable[Event], among: list[Event], ranks: list[int]) -> Event | None:
+    """The first that no rule knows, and that is like no line from outside ``ranks``."""
+    usual = {lines.letters(e.message) for e in among if _speaker(e) not in ranks}
+    own = (e for e in events if lines.letters(e.message) not in usual)
+    return next((replace(e, rank=_speaker(e)) for e in own if not message_rule(e.message)), None)
 
 
 def odd_size(job: Job, error: Event, index: Index) -> Event | None:

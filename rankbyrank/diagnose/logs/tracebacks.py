@@ -134,7 +134,7 @@ def part(rule: Rule | None, phrase: Phrase | None, index: Index) -> tuple[str, s
     return rule.role, entry if narrow else rule.entry or entry
 
 
-def escaped(stream: Stream, since: int) -> None:
+def mark_fatal(stream: Stream, since: int) -> None:
     """Hydra's closing line shows that the error above was fatal, though its frames are cut."""
     if stream.chain and (last := stream.chain[-1].event).line >= since:
         last.doubt = min(last.doubt, Doubt.UNCAUGHT)

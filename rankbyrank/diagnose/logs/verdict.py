@@ -110,8 +110,8 @@ def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:
     elif all(event.fields.get("launcher") == "step" for event in same):
         summary, cause = say("step_cancelled"), say("step_cause")
     shown = distinct(same)
-    wait = earliest(event for event in job.events if event.role == "wait")
-    if same[0].entry == "node_failure" and wait and not ranks:
+    waits = (event for event in job.events if event.role == "wait")
+    if same[0].entry == "node_failure" and not ranks and (wait := earliest(waits)):
         hang = hangs.compare(job, wait)
         if hang.cause == "stuck_cause":
             summary, ranks, shown = f"{summary} {hang.summary}", hang.ranks, [*shown, wait]
