@@ -59,6 +59,20 @@ window.rbrLogDeparture = (tools, jobs) => {
   const tails = (job, only) => job.records.flatMap((record) => tailOf(job, record, only));
   const lastLines = (job, rank) => tails(job).filter((event) => speaker(event) === rank).slice(-2);
 
+  function exitedWell(job, waiting) {
+    const exits = job.records.flatMap((record) =>
+      tools.lastRows(record).flatMap(({ number: line, text }) => {
+        const pid = RE.exits_well.exec(text)?.[1];
+        if (!pid) return [];
+        const event = { role: "exit", file: record.name, line, text: quote(text), labels: tools.prefix(text).labels, fields: { pid }, message: "", context: [] };
+        return { ...event, rank: job.rankOf(event) };
+      }),
+    );
+    const ranks = ranksOf(exits);
+    const apart = ranks.length === exits.length && exits.length <= waiting.length && !ranks.some((rank) => waiting.includes(rank));
+    return apart && !job.earlier.length ? exits : [];
+  }
+
   function doneAlone(job) {
     const lost = victimsOf(job);
     const victims = new Set(ranksOf(lost));
@@ -170,5 +184,5 @@ window.rbrLogDeparture = (tools, jobs) => {
     return Object.assign(event, { rank: job.rankOf(event) });
   }
 
-  return { lastLines, doneAlone, mishap, parting, oddSize, echoed, numbered, logged, printed, likely, victimsOf };
+  return { lastLines, exitedWell, doneAlone, mishap, parting, oddSize, echoed, numbered, logged, printed, likely, victimsOf };
 };

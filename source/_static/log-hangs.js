@@ -174,7 +174,8 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     const [quiet, done] = [silence.absentOf(job, main.length), blame.outlasted(waits) ? blame.leftEarly(job, waits) : []];
     const absent = quiet.every((rank) => done.includes(rank)) ? quiet : quiet.filter((rank) => !done.includes(rank));
     if (!culprits.length) [culprits, key] = [silence.partnerOf(job, waits), "partner"];
-    if (!culprits.length && silence.isTelling(job, absent, waiting)) [culprits, key] = [absent, "silent"];
+    const bystanders = silence.bystandersOf(job, waits);
+    if (!culprits.length && !bystanders.length && silence.isTelling(job, absent, waiting)) [culprits, key] = [absent, "silent"];
     if (!culprits.length) [culprits, key] = [silence.gapOf(job, main, absent), "silent"];
     if (!culprits.length) culprits = silence.sweptUp(job, absent);
     if (!culprits.length && !absent.length) {
@@ -213,6 +214,8 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     }
     const wording = main.length || lead.fields.seq ? "waited" : lead.raised ? "raised" : "reported";
     let summary = say(wording, { who, call, more, message: brief(lead) });
+    if (bystanders.length) summary += say("bystanders", { others: name(ranksOf(bystanders)), call: site(bystanders[0]) });
+    shown.push(...bystanders.slice(0, 1));
     const group = statuses.find((e) => main.length && e.rank === main[0].rank && !before(e, main[0]))?.fields.group;
     if (absent.length && group && !isWorld(group)) summary += say("in_group", { group });
     else if (jobs.spawned(job)) summary += say("spawned");

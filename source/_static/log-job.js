@@ -9,6 +9,7 @@ window.rbrLogJob = (tools) => {
     Object.entries(DATA.signals).flatMap(([number, signal]) => [number, ...signal.names].map((name) => [name, signal])),
   );
   const { assign, is, source, isWorld } = window.rbrLogRanks(tools);
+  const ray = window.rbrLogRay(tools);
   const UNITS = [0, 31, 24, 60, 60];
   const time = (event) => RE.time.exec(event.text)?.slice(1).reduce((sum, part, i) => sum * UNITS[i] + +part, 0) ?? 0;
   const origin = ({ place, message }) => `${place}\n${message.split(":")[0]}`;
@@ -83,7 +84,7 @@ window.rbrLogJob = (tools) => {
   }
 
   function assemble(records) {
-    const logs = withoutCopies(records.map((record) => [record, record.events()]));
+    const logs = withoutCopies(records.map((record) => [record, ray.unfold(record.events())]));
     const everything = logs.flatMap(([, events]) => events);
     const size = assign(records, everything);
     boundTimes(everything);
@@ -117,7 +118,7 @@ window.rbrLogJob = (tools) => {
     const launched = everything.filter((e) => is("closed", "agent")(e) || ["torchrun", "table"].includes(e.fields.launcher));
     const fatal = new Set(events.filter((event) => event.doubt < HANDLED));
     const survived = everything.filter((event) => is("cause", "warning")(event) && !fatal.has(event));
-    const skimmed = records.some((record) => record.skimmed);
+    const skimmed = records.some((record) => record.skimmed) || ray.hidesVictims(events);
     const mixed = earlier.length ? { launched: [], survived: [] } : null;
     return { events, earlier, chained, skimmed, launched, survived, overtaken, caught, records, ...size, ...mixed };
   }

@@ -318,10 +318,10 @@ window.rbrLogReader = (tools) => {
         stream.linked = false;
       }
       if (rule.own) [stream.crash, stream.current, until] = [event, false, number + NEAR];
-      if (rule.role === "row" && (fields.local || fields.task) && !fields.pid) [stream.hint, stream.hinted] = [fields, number];
-      else if (rule.launcher === "table" && number - stream.hinted <= 4) fields = { ...stream.hint, ...fields };
+      if (rule.role === "row" && (fields.local || fields.task || fields.listed || fields.actor) && !fields.pid) [stream.hint, stream.hinted] = [fields, number];
+      else if (["table", "ray"].includes(rule.launcher) && number - stream.hinted <= 4) fields = { ...stream.hint, ...fields };
       event.fields = { ...fields, launcher: rule.launcher, own: rule.own ? "yes" : "" };
-      add(event, rule.id, ...["group", "signal", "rank", "local", "task", "index", "pid", "code", "number", "first", "late", "gpus"].map((k) => fields[k]), rule.role === "omen" && lastPid(line));
+      add(event, rule.id, ...["group", "signal", "rank", "local", "task", "index", "pid", "code", "number", "first", "late", "gpus", "listed"].map((k) => fields[k]), rule.role === "omen" && lastPid(line));
       for (let task = +fields.task + 1; task <= Math.min(fields.last, +fields.task + MOST_TASKS) && spare; task++, spare--) {
         add({ ...event, fields: { ...event.fields, task: String(task) } }, rule.id, task);
       }

@@ -72,6 +72,12 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
     return inOrder && String(jobs.ranksBesides(job, waits)) === String(ranksOf(lost)) ? lost : [];
   }
 
+  function bystandersOf(job, waits) {
+    const calls = new Set(waits.map(({ call = "" }) => call));
+    const lost = job.events.filter(({ role, call }) => role === "lost" && call && !calls.has(call));
+    return !calls.has("") && ranksOf(lost).length > ranksOf(waits).length ? lost : [];
+  }
+
   function isTelling(job, absent, waiting) {
     const ended = hasEnded(job);
     if (!waiting.length || !absent.length || absent.length > Math.max(1, job.world >> 2)) return false;
@@ -83,5 +89,5 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
     return waiting.length >= 3 && (ended + stepped + (String(absent) === "0") >= 2 || files === waiting.length);
   }
 
-  return { absentOf, ifIncomplete, outlived, gapOf, sweptUp, partnerOf, cameBack, isTelling };
+  return { absentOf, ifIncomplete, outlived, gapOf, sweptUp, partnerOf, cameBack, bystandersOf, isTelling };
 };

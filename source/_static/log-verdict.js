@@ -9,7 +9,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   const [read, jobs] = [window.rbrLogReader(tools), window.rbrLogJob(tools)];
   const [{ RE, entries, say, shapes }, { is, before, earliest, ranksOf }] = [tools, jobs];
   const [blame, departure] = [window.rbrLogBlame(tools, jobs), window.rbrLogDeparture(tools, jobs)];
-  const explain = window.rbrLogAdvice(tools);
+  const [explain, ray] = [window.rbrLogAdvice(tools), window.rbrLogRay(tools)];
   const { name, title, brief } = window.rbrLogWords(tools);
   const { groupBy, oddOneOut, reportedLate, overheard, compare } = window.rbrLogHangs(tools, jobs, blame);
   const [NONE, UNCAUGHT, LOGGED, HANDLED, MAX_EVIDENCE, MOST_FINDINGS, MOST_PASTES] = [0, 1, 2, 3, 10, 3, 8];
@@ -78,7 +78,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const errors = same.filter((e) => e.raised && e.rank === null && !e.fields.index);
     const ways = groupBy(errors, (e) => (e.doubt === NONE ? "aborted" : e.doubt === LOGGED && e.place && !e.tangled ? "logged" : "raised"));
     const stops = same.filter((e) => !e.raised && e.rank === null && RE.quits.test(e.text)).reduce((n, e) => n + e.copies, 0);
-    const unranked = stops > 1 ? stops : tools.most(ways.map((way) => way.reduce((n, e) => n + e.copies, 0)));
+    const unranked = stops > 1 ? stops : tools.most(ways.map((way) => way.reduce((n, e) => n + e.copies, 0)), ray.processes(same));
     const exits = ranks.length || (killed && !unranked) ? [] : blame.exits(job, lead, Math.max(1, unranked));
     if (!ranks.length) ranks = ranksOf(exits);
     if (!ranks.length && unranked <= 1) ranks = blame.leftOver(job, victims);
@@ -110,6 +110,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const gone = [...exits, ...guessed];
     summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, gone.length ? gone : same, ranks);
     if (lead.labels.local && same.length === 1 && jobs.spawned(job)) summary += say("spawned");
+    if (ranksOf(same).length === 1 && same.every(ray.isFirstOnly)) summary += say("first_task");
     const onlyPrinted = likely.every((e) => e.doubt >= LOGGED && e.role === "cause");
     const unseen = job.launched.length && job.launched.every(is("agent")) && jobs.bare(lead);
     const others = likely.filter(is("wait", "lost"));
@@ -187,23 +188,34 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   function leftEarly(job) {
     const victims = job.events.filter((e) => is("wait", "lost")(e) && e.doubt < HANDLED);
     if (!victims.length || blame.outlasted(victims)) return null;
-    const exited = blame.leftEarly(job, victims);
+    const clean = departure.exitedWell(job, ranksOf(victims));
+    const exited = clean.length ? ranksOf(clean) : blame.leftEarly(job, victims);
     const ranks = exited.length ? exited : ranksOf([departure.doneAlone(job)].filter(Boolean));
     if (!ranks.length) return null;
     const summary = say(exited.length ? "left" : "done", { who: title(name(ranks)), others: name(ranksOf(victims), "the others") });
-    const shown = [...departure.lastLines(job, ranks[0]), ...victims.slice(0, 2), ...jobs.failures(job.events)];
+    const shown = [...departure.lastLines(job, ranks[0]), ...clean.slice(0, 2), ...victims.slice(0, 2), ...jobs.failures(job.events)];
     return finding(summary, victims[0].entry, ranks, shown, say("left_cause"), say("left_advice"));
   }
 
   function departed(job) {
     const left = departure.printed(job);
-    if (!left?.telling) return unknown(job, left?.line);
+    if (!left?.telling) return deadWorker(job) ?? unknown(job, left?.line);
     const { line, ranks } = left;
     const [victims, exits] = [departure.victimsOf(job), departure.likely(job, "exit")];
     const summary = say(ranks.includes(line.rank) ? "last_words" : "left_after", { who: title(name(ranks)), message: brief(line) });
     const shown = [line].concat(exits.find((event) => ranks.includes(event.rank)) ?? exits.slice(0, 1), victims.slice(0, 1));
     const found = finding(summary + whatFollowed(victims), line.entry || victims[0]?.entry, ranks, shown, "", say("last_words_advice"));
     return line.entry ? found : { ...found, cause: "" };
+  }
+
+  function deadWorker(job) {
+    const exits = departure.likely(job, "exit").filter(({ fields }) => fields.launcher === "ray");
+    const [died, named] = [exits.find(({ entry }) => entry), exits.filter(({ fields }) => fields.pid || fields.rank)];
+    if (!died) return null;
+    const ranks = ranksOf(named);
+    const victims = departure.victimsOf(job).filter(({ rank }) => ![null, ...ranks].includes(rank));
+    const summary = say("ray_lost", { who: name(ranks, "a worker") }) + whatFollowed(victims);
+    return finding(summary, died.entry, ranks, [died, ...named.slice(0, 2), ...victims.slice(0, 1)]);
   }
 
   function unknown(job, last) {

@@ -100,6 +100,7 @@ def box_with(browser, folder, entries):
         "log-ranks",
         "log-attempts",
         "log-caught",
+        "log-ray",
         "log-job",
         "log-blame",
         "log-departure",

@@ -81,7 +81,8 @@ case(
     "Ray's dead worker",
     RAY + "(raylet) A worker died. Worker PID: 71 Worker exit type: SYSTEM_ERROR\n",
     "Worker PID",
-    says="SYSTEM_ERROR, of rank 1",
+    [1],
+    "ray_worker_died",
 )
 
 

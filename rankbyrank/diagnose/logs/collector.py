@@ -13,6 +13,7 @@ from rankbyrank.diagnose.logs.tracebacks import MOST_FRAME_LINES, Meaning, Raise
 NEAR = 12  # lines: how far a message runs, and how far apart the lines of a traceback lie
 _MOST_CACHED = 20_000
 _MOST_TASKS = 256  # of one node
+_HINTS = {"local", "task", "listed", "actor"}  # how a launcher says whom its next lines are about
 _T = TypeVar("_T")
 
 
@@ -257,14 +258,14 @@ class Collector:
             stream.linked = False
         if rule.own:
             stream.crash, stream.current, self.until = event, False, number + NEAR
-        if rule.role == "row" and {"local", "task"} & fields.keys() and "pid" not in fields:
+        if rule.role == "row" and _HINTS & fields.keys() and "pid" not in fields:
             stream.hint, stream.hinted = fields, number
-        elif rule.launcher == "table" and number - stream.hinted <= 4:
+        elif rule.launcher in ("table", "ray") and number - stream.hinted <= 4:
             fields = stream.hint | fields
         event.fields = fields | {"launcher": rule.launcher, "own": "yes" if rule.own else ""}
         # A rank's calls and counts change as it goes. Who it is, and how it ended, do not.
         who = [fields.get(name) for name in ("rank", "local", "task", "index", "pid", "code")]
-        who += [fields.get("number"), fields.get("first"), fields.get("late"), fields.get("gpus")]
+        who += [fields.get(name) for name in ("number", "first", "late", "gpus", "listed")]
         who += [last_pid(line)] if rule.role == "omen" else []
         self._add(event, (id(rule), fields.get("group"), fields.get("signal"), *who))
         first = int(fields.get("task", 0))

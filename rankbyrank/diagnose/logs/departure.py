@@ -101,6 +101,21 @@ def done_alone(job: Job, index: Index) -> Event | None:
     return None if unheard and not spawned(job) else replace(last[done[0]], rank=done[0])
 
 
+def exited_well(job: Job, waiting: list[int]) -> list[Event]:
+    """DeepSpeed's reports of a clean exit, if they are of no more ranks than were left waiting."""
+    exits = []
+    for record in job.records:
+        for number, line in record.last_rows() if RE.exits_well.search(record.tail) else ():
+            if found := RE.exits_well.search(line):
+                labels = {name: line[a:b] for name, a, b in lines.prefix(line).labels}
+                event = Event("exit", record.name, number, lines.quote(line), Doubt.NONE, 0, labels)
+                event.fields = {"pid": found[1]}
+                exits.append(replace(event, rank=job.size.rank_of(event)))
+    ranks = ranks_of(exits)
+    apart = len(ranks) == len(exits) <= len(waiting) and set(ranks).isdisjoint(waiting)
+    return exits if apart and not job.earlier else []
+
+
 def last_lines(job: Job, rank: int, index: Index) -> list[Event]:
     said_last = (event for record in job.records for event in tail(job, record, index))
     return [event for event in said_last if _speaker(event) == rank][-2:]

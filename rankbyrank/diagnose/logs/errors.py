@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rankbyrank.diagnose.finding import Finding
-from rankbyrank.diagnose.logs import advice, blame, causes, departure, hangs, late, survived
+from rankbyrank.diagnose.logs import advice, blame, causes, departure, hangs, late, ray, survived
 from rankbyrank.diagnose.logs.events import Doubt, Event
 from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of, spawned
 from rankbyrank.diagnose.logs.lines import shapes
@@ -59,7 +59,8 @@ def _count_unranked(same: list[Event]) -> int:
     stops = sum(event.copies for event in said if RE.quits.search(event.text))
     if stops > 1:  # it says only once that it stops
         return stops
-    return max(aborts, logged, sum(event.copies for event in errors) - aborts - logged)
+    raised = sum(event.copies for event in errors) - aborts - logged
+    return max(aborts, logged, raised, ray.processes(same))
 
 
 def _infer(
@@ -126,6 +127,7 @@ def _caveats(job: Job, lead: Event, same: list[Event], likely: list[Event]) -> s
     others = [event for event in likely if event.role in ("wait", "lost")]
     holds = {
         "spawned": spawned(job) and "local" in lead.labels and len(same) == 1,
+        "first_task": len(ranks_of(same)) == 1 and all(map(ray.is_first_only, same)),
         "maybe_caught": doubted and not others,
         "tangled": lead.tangled and lead.place and any(e.tangled for e in others),
         "overtaken": any(event is lead for event in job.overtaken),

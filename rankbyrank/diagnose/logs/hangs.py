@@ -59,7 +59,8 @@ def compare(job: Job, lead: Event) -> Hang:
         absent = sorted(set(absent) - set(blame.left_early(job, waits))) or absent
     if not culprits:
         culprits, key = silence.partner(job, waits), "partner"
-    if not culprits and silence.is_telling(job, absent, waiting):
+    bystanders = silence.bystanders(job, waits)
+    if not culprits and not bystanders and silence.is_telling(job, absent, waiting):
         culprits, key = absent, "silent"
     if not culprits:
         culprits, key = silence.gap(job, main, absent) or silence.swept_up(job, absent), "silent"
@@ -96,6 +97,9 @@ def compare(job: Job, lead: Event) -> Hang:
     summary = say("waited", who=who, call=call, more=more)
     if not main and "seq" not in lead.fields:
         summary = say("raised" if lead.raised else "reported", who=who, message=brief(lead))
+    if bystanders:
+        summary += say("bystanders", others=name(ranks_of(bystanders)), call=_site(bystanders[0]))
+        shown.append(bystanders[0])
     timed = [e for e in statuses if main and e.rank == main[0].rank and not e.before(main[0])]
     if absent and timed and not is_world(group := timed[0].fields["group"]):
         summary += say("in_group", group=group)

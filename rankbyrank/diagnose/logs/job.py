@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rankbyrank.diagnose.logs import attempts, excuses, ranks
+from rankbyrank.diagnose.logs import attempts, excuses, ranks, ray
 from rankbyrank.diagnose.logs.caught import shared, survived_all
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record, bound_times
 from rankbyrank.diagnose.logs.rules import DATA, RE
@@ -32,7 +32,7 @@ class Job:
 
 
 def assemble(records: Sequence[Record]) -> Job:
-    logs = _without_copies([(record, record.events()) for record in records])
+    logs = _without_copies([(record, ray.unfold(record.events())) for record in records])
     everything = [event for _, events in logs for event in events]
     size = ranks.assign(records, everything)
     bound_times(everything)
@@ -67,7 +67,7 @@ def assemble(records: Sequence[Record]) -> Job:
         now, caught = [], excused
     strays = excuses.strays(now)
     now = [event for event in now if id(event) not in strays]
-    skimmed = any(record.skimmed for record in records)
+    skimmed = any(record.skimmed for record in records) or ray.hides_victims(now)
     launched = [
         e
         for e in everything

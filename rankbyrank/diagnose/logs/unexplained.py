@@ -17,13 +17,15 @@ def left_early(job: Job, index: Index) -> Finding | None:
     victims = [e for e in job.events if e.role in ("wait", "lost") and e.doubt < Doubt.HANDLED]
     if not victims or blame.outlasted(victims):
         return None
-    key, ranks = "left", blame.left_early(job, victims)
+    clean = departure.exited_well(job, ranks_of(victims))
+    key, ranks = "left", ranks_of(clean) or blame.left_early(job, victims)
     if not ranks and (done := departure.done_alone(job, index)):
         key, ranks = "done", ranks_of([done])
     if not ranks:
         return None
     summary = say(key, who=title(name(ranks)), others=name(ranks_of(victims), "the others"))
-    shown = [*departure.last_lines(job, ranks[0], index), *victims[:2], *failures(job.events)]
+    shown = [*departure.last_lines(job, ranks[0], index), *clean[:2], *victims[:2]]
+    shown += failures(job.events)
     words = say("left_cause"), say("left_advice")
     return compose(summary, victims[0].entry, ranks, shown, index, *words)
 
@@ -31,7 +33,7 @@ def left_early(job: Job, index: Index) -> Finding | None:
 def departed(job: Job, index: Index) -> Finding:
     left = departure.printed(job, index)
     if not (left and left.telling):
-        return _unknown(job, left.line if left else None, index)
+        return _dead_worker(job, index) or _unknown(job, left.line if left else None, index)
     line, ranks, _ = left
     victims, exits = departure.victims(job), departure.likely(job, "exit")
     key = "last_words" if [line.rank] == ranks else "left_after"
@@ -40,6 +42,22 @@ def departed(job: Job, index: Index) -> Finding:
     entry = line.entry or next((event.entry for event in victims), "")
     finding = compose(summary, entry, ranks, shown, index, advice=say("last_words_advice"))
     return replace(finding, cause=finding.cause if line.entry else "")
+
+
+def _dead_worker(job: Job, index: Index) -> Finding | None:
+    """Ray reports a death at once, and passes on the worker's last words later. So it is no cause.
+
+    A report that names no process may be in the prefix of a rank that merely called the dead one.
+    """
+    exits = [e for e in departure.likely(job, "exit") if e.fields.get("launcher") == "ray"]
+    died = next((event for event in exits if event.entry), None)
+    named = [event for event in exits if {"pid", "rank"} & event.fields.keys()]
+    if not died:
+        return None
+    ranks = ranks_of(named)
+    victims = [event for event in departure.victims(job) if event.rank not in (None, *ranks)]
+    summary = say("ray_lost", who=name(ranks, "a worker")) + what_followed(victims)
+    return compose(summary, died.entry, ranks, [died, *named[:2], *victims[:1]], index)
 
 
 def _unknown(job: Job, last: Event | None, index: Index) -> Finding:

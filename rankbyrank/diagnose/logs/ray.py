@@ -1,0 +1,54 @@
+"""Undoes what Ray does to its workers' errors: it lists them again, and folds those that repeat."""
+
+from dataclasses import replace
+
+from rankbyrank.diagnose.logs.events import VOICES, Event
+from rankbyrank.diagnose.logs.rules import RE
+
+
+def unfold(events: list[Event]) -> list[Event]:
+    """Gives each rank in a heading such as ``[Rank 0,3 Error Snippet]`` its own event.
+
+    Ray Train's controller prints that report, and so does the script if the job gives up. Only
+    the script's is whole, since Ray holds back an actor's lines that another has printed.
+    """
+    if any(_listed(event) and not RE.ray_controller.search(event.text) for event in events):
+        events = [event for event in events if not RE.ray_controller.search(event.text)]
+    for event in events:
+        if found := RE.ray_repeated.search(event.message):
+            event.message = event.message[: found.start()]
+        if event.role == "exit" and "actor" in event.fields:
+            event.fields["pid"] = event.fields["actor"]
+    return [each for event in events for each in _for_each_rank(event)]
+
+
+def processes(events: list[Event]) -> int:
+    """How many printed one line. Ray shows it from the first, and then counts the rest."""
+    counts = (RE.ray_repeated.search(event.text) for event in events if event.rank is not None)
+    return max((1 + int(found[1]) for found in counts if found), default=0)
+
+
+def is_first_only(event: Event) -> bool:
+    """It is in a ``RayTaskError``, which ``ray.get`` raises for the first task that fails."""
+    return event.raised and "pid" in event.labels
+
+
+def hides_victims(events: list[Event]) -> bool:
+    voices = [event for event in events if event.role in VOICES]
+    return any(map(is_first_only, voices)) or (
+        processes(voices) > 0 and not any(map(_listed, voices))
+    )
+
+
+def _listed(event: Event) -> str:
+    return event.labels.get("listed") or event.fields.get("listed", "")
+
+
+def _for_each_rank(event: Event) -> list[Event]:
+    if event.role == "row" or not (listed := _listed(event)):
+        return [event]
+    role = "cause" if event.message.startswith("SystemExit") else event.role
+    return [
+        replace(event, role=role, fields=event.fields | {"rank": rank})
+        for rank in listed.split(",")
+    ]

@@ -1,0 +1,48 @@
+"""DeepSpeed's launcher, which names the processes that end well, and not the one that fails."""
+
+from log_cases.parts import CLOSED, GLOO, TORCH, case, label, steps, traceback, watchdog
+
+LAUNCH = "[2026-03-04 10:00:00,000] [INFO] [launch.py:9:main] "
+FAILED = label(LAUNCH, "['python', 'fit.py', '--local_rank=3'] exits with return code = 1")
+
+
+def start(node=0):
+    spawn = "process {} spawned with command: ['python', 'fit.py', '--local_rank={}']\n"
+    text = (
+        f"nnodes={node + 1}, num_local_procs=4, node_rank={node}\ndist_world_size={4 * node + 4}\n"
+    )
+    return label(LAUNCH, text + "".join(spawn.format(500 + n, n) for n in range(4))) + steps()
+
+
+def exits(*places):
+    return "".join(f"{LAUNCH}Process {500 + n} exits successfully.\n" for n in places)
+
+
+def in_call(call, error, *ranks):
+    inner = f"{TORCH}/distributed/distributed_c10d.py"
+    return "".join(
+        traceback(error, r, inner=inner).replace("in _call", f"in {call}") for r in ranks
+    )
+
+
+def closed(*ranks):
+    return in_call("all_reduce", CLOSED, *ranks) + FAILED
+
+
+LEFT = {"quotes": "exits succ", "says": "had already exited"}
+LOST = {"entry": "connection_closed"}
+case("DeepSpeed: all end well", start() + exits(0, 1, 2, 3))
+case("DeepSpeed: a rank leaves", start() + exits(2) + closed(1, 3), ranks=[2], **LEFT, **LOST)
+SECOND = label("gpu1: ", start(1) + exits(2) + closed(5, 7))
+case("DeepSpeed: a rank of the second node leaves", SECOND, ranks=[6], **LEFT, **LOST)
+TIMED_OUT = start() + exits(0) + watchdog([1, 2]) + FAILED
+case("DeepSpeed: the rest time out", TIMED_OUT, ranks=[0], entry="nccl_watchdog", **LEFT)
+case("DeepSpeed: most end well", start() + exits(0, 1, 2) + closed(3), CLOSED, **LOST)
+EARLIER = start().replace("process 50", "process 40") + exits(0, 1, 2, 3).replace("s 50", "s 40")
+case("DeepSpeed: an earlier run ended well", EARLIER + start() + closed(1, 3), CLOSED, **LOST)
+
+WAIT = {"quotes": GLOO, "entry": "gloo_timeout"}
+ODD = start() + in_call("broadcast", GLOO, 2) + closed(1, 3)
+case("a lone timeout, and the rest in another call", ODD, says="another call, all_reduce", **WAIT)
+SAME = start() + in_call("all_reduce", GLOO, 2) + closed(1, 3)
+case("a lone timeout, and the rest in its call", SAME, ranks=[0], **WAIT)
