@@ -1,10 +1,11 @@
-// Compares the ranks that timed out: the twin of hangs.py, counts.py and late.py in
-// rankbyrank/diagnose/logs/, which give the reasons. `jobs` is from log-job.js.
+// Compares the ranks that timed out: the twin of hangs.py, counts.py, late.py and sites.py
+// in rankbyrank/diagnose/logs/, which give the reasons. `jobs` is from log-job.js.
 window.rbrLogHangs = (tools, jobs, blame) => {
   "use strict";
 
   const [{ RE, say }, { is, before, ranksOf, isWorld }] = [tools, jobs];
   const { name, title, brief } = window.rbrLogWords(tools);
+  const MOST_LISTED = 4;
   const least = (numbers) => numbers.reduce((a, b) => Math.min(a, b));
   const hang = (summary, entry, ranks, events, cause) => ({ summary, entry, ranks, events, cause });
 
@@ -93,17 +94,30 @@ window.rbrLogHangs = (tools, jobs, blame) => {
 
   const site = ({ call, place }) => (call || "a call") + (place ? ` at ${place}` : "");
 
-  function elsewhere(job) {
+  function byRank(job) {
     const victims = job.events.filter((e) => is("wait", "lost")(e) && e.rank !== null).reverse();
     const first = new Map([...victims.filter((e) => e.place && e.role === "wait"), ...victims.filter((e) => e.call)].map((e) => [e.rank, e]));
-    const calls = [...first.values()].sort((a, b) => a.rank - b.rank);
+    return [...first.values()].sort((a, b) => a.rank - b.rank);
+  }
+
+  function whereabouts(job) {
+    const groups = groupBy(byRank(job), site).sort((a, b) => a.length - b.length);
+    if (groups.length < 2) return ["", []];
+    const listed = [...groups.slice(0, -1).slice(0, MOST_LISTED - 1), groups.at(-1)];
+    const places = listed.map((group) => `${name(ranksOf(group))} in ${site(group[0])}`).join("; ");
+    return [say("places", { places, more: listed.length < groups.length ? say("more_places") : "" }), listed.map(([event]) => event)];
+  }
+
+  function elsewhere(job) {
+    const calls = byRank(job);
     const named = calls.filter((event) => event.call);
     if (!named.length || calls.length < job.world || named.some((event) => RE.point_to_point.test(event.call))) return null;
     const [most] = groupBy(named, (event) => event.call).sort((a, b) => b.length - a.length);
     const lines = new Set(most.map((event) => event.place));
     const odd = calls.filter((event) => event.call !== most[0].call && (event.call || !lines.has(event.place)));
     if (odd.length >= most.length && (calls.length === 2 || calls.every(is("wait")))) {
-      return hang(say("split", { odd: site(odd[0]), call: site(most[0]) }), "gloo_timeout", [], [odd[0], most[0]], "odd_cause");
+      const [places, shown] = whereabouts(job);
+      return hang(say("scattered") + places, "gloo_timeout", [], shown, "odd_cause");
     }
     if (!odd.length || odd.length >= most.length) return null;
     const words = { who: title(name(ranksOf(odd))), others: name(ranksOf(most)), odd: odd[0].call || site(odd[0]), call: most[0].call };
@@ -174,8 +188,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     const [quiet, done] = [silence.absentOf(job, main.length), blame.outlasted(waits) ? blame.leftEarly(job, waits) : []];
     const absent = quiet.every((rank) => done.includes(rank)) ? quiet : quiet.filter((rank) => !done.includes(rank));
     if (!culprits.length) [culprits, key] = [silence.partnerOf(job, waits), "partner"];
-    const bystanders = silence.bystandersOf(job, waits);
-    if (!culprits.length && !bystanders.length && silence.isTelling(job, absent, waiting)) [culprits, key] = [absent, "silent"];
+    if (!culprits.length && silence.isTelling(job, absent, waiting)) [culprits, key] = [absent, "silent"];
     if (!culprits.length) [culprits, key] = [silence.gapOf(job, main, absent), "silent"];
     if (!culprits.length) culprits = silence.sweptUp(job, absent);
     if (!culprits.length && !absent.length) {
@@ -214,13 +227,14 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     }
     const wording = main.length || lead.fields.seq ? "waited" : lead.raised ? "raised" : "reported";
     let summary = say(wording, { who, call, more, message: brief(lead) });
-    if (bystanders.length) summary += say("bystanders", { others: name(ranksOf(bystanders)), call: site(bystanders[0]) });
-    shown.push(...bystanders.slice(0, 1));
+    const [places, placed] = whereabouts(job);
+    const lost = ranksOf(job.events.filter(is("lost"))).filter((rank) => !waiting.includes(rank));
+    summary += places || (lost.length ? say("victims_lost", { others: name(lost) }) : "");
     const group = statuses.find((e) => main.length && e.rank === main[0].rank && !before(e, main[0]))?.fields.group;
     if (absent.length && group && !isWorld(group)) summary += say("in_group", { group });
     else if (jobs.spawned(job)) summary += say("spawned");
     else if (absent.length && waiting.length) summary += say("absent", { absent: name(absent) });
-    return hang(summary, lead.entry, [], shown, ["nccl_watchdog", "gloo_timeout"].includes(lead.entry) ? "wait_cause" : "");
+    return hang(summary, lead.entry, [], [...shown, ...placed], ["nccl_watchdog", "gloo_timeout"].includes(lead.entry) ? "wait_cause" : "");
   }
 
   return { groupBy, oddOneOut, reportedLate, overheard, compare };

@@ -72,15 +72,16 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
     return inOrder && String(jobs.ranksBesides(job, waits)) === String(ranksOf(lost)) ? lost : [];
   }
 
-  function bystandersOf(job, waits) {
+  function isCascade(job) {
+    const waits = job.events.filter(is("wait"));
     const calls = new Set(waits.map(({ call = "" }) => call));
     const lost = job.events.filter(({ role, call }) => role === "lost" && call && !calls.has(call));
-    return !calls.has("") && ranksOf(lost).length > ranksOf(waits).length ? lost : [];
+    return !calls.has("") && ranksOf(lost).length > ranksOf(waits).length;
   }
 
   function isTelling(job, absent, waiting) {
     const ended = hasEnded(job);
-    if (!waiting.length || !absent.length || absent.length > Math.max(1, job.world >> 2)) return false;
+    if (!waiting.length || !absent.length || absent.length > Math.max(1, job.world >> 2) || isCascade(job)) return false;
     if (waiting.length >= 2 && absent.every((rank) => job.filed.has(rank))) return true;
     const stepped = job.events.some((event) => event.progress);
     const passedOver = waiting.length >= 3 && absent[0] < waiting.at(-1);
@@ -89,5 +90,5 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
     return waiting.length >= 3 && (ended + stepped + (String(absent) === "0") >= 2 || files === waiting.length);
   }
 
-  return { absentOf, ifIncomplete, outlived, gapOf, sweptUp, partnerOf, cameBack, bystandersOf, isTelling };
+  return { absentOf, ifIncomplete, outlived, gapOf, sweptUp, partnerOf, cameBack, isTelling };
 };

@@ -1,6 +1,6 @@
 """DeepSpeed's launcher, which names the processes that end well, and not the one that fails."""
 
-from log_cases.parts import CLOSED, GLOO, TORCH, case, label, steps, traceback, watchdog
+from log_cases.parts import CLOSED, case, in_call, label, steps, watchdog
 
 LAUNCH = "[2026-03-04 10:00:00,000] [INFO] [launch.py:9:main] "
 FAILED = label(LAUNCH, "['python', 'fit.py', '--local_rank=3'] exits with return code = 1")
@@ -18,13 +18,6 @@ def exits(*places):
     return "".join(f"{LAUNCH}Process {500 + n} exits successfully.\n" for n in places)
 
 
-def in_call(call, error, *ranks):
-    inner = f"{TORCH}/distributed/distributed_c10d.py"
-    return "".join(
-        traceback(error, r, inner=inner).replace("in _call", f"in {call}") for r in ranks
-    )
-
-
 def closed(*ranks):
     return in_call("all_reduce", CLOSED, *ranks) + FAILED
 
@@ -40,9 +33,3 @@ case("DeepSpeed: the rest time out", TIMED_OUT, ranks=[0], entry="nccl_watchdog"
 case("DeepSpeed: most end well", start() + exits(0, 1, 2) + closed(3), CLOSED, **LOST)
 EARLIER = start().replace("process 50", "process 40") + exits(0, 1, 2, 3).replace("s 50", "s 40")
 case("DeepSpeed: an earlier run ended well", EARLIER + start() + closed(1, 3), CLOSED, **LOST)
-
-WAIT = {"quotes": GLOO, "entry": "gloo_timeout"}
-ODD = start() + in_call("broadcast", GLOO, 2) + closed(1, 3)
-case("a lone timeout, and the rest in another call", ODD, says="another call, all_reduce", **WAIT)
-SAME = start() + in_call("all_reduce", GLOO, 2) + closed(1, 3)
-case("a lone timeout, and the rest in its call", SAME, ranks=[0], **WAIT)

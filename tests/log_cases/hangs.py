@@ -419,7 +419,7 @@ case(
     GLOO,
     [],
     "gloo_timeout",
-    says="barrier at /home/me/fit.py:41 and all_reduce at",
+    says="all_reduce at /home/me/fit.py:41; rank 1 in barrier",
 )
 case(
     "of two ranks in two calls, one hears of the other's timeout",
@@ -427,7 +427,7 @@ case(
     GLOO,
     [],
     "gloo_timeout",
-    says="barrier at /home/me/fit.py:41 and all_reduce at",
+    says="all_reduce at /home/me/fit.py:41; rank 1 in barrier",
 )
 case(
     "the second of two ranks comes too late",

@@ -58,6 +58,13 @@ def traceback(error, rank=None, top="<module>", inner=""):
     return text if rank is None else label(f"[rank{rank}]: ", text)
 
 
+def in_call(call, error, *ranks):
+    inner = f"{TORCH}/distributed/distributed_c10d.py"
+    return "".join(
+        traceback(error, r, inner=inner).replace("in _call", f"in {call}") for r in ranks
+    )
+
+
 def torchrun(rank, code=1, per_node=4, table=True, second=9):
     local = rank % per_node
     stopped = (n for n in range(per_node) if n != local)

@@ -15,7 +15,8 @@ from rankbyrank.diagnose.logs.job import (
 )
 from rankbyrank.diagnose.logs.ranks import is_world
 from rankbyrank.diagnose.logs.rules import RE, Index, say
-from rankbyrank.diagnose.logs.writing import brief, compose, name, title
+from rankbyrank.diagnose.logs.sites import by_rank, site, whereabouts
+from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_followed
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ def compare(job: Job, lead: Event) -> Hang:
     if odd and odd.entry == "collective_mismatch":
         return odd
     waiting, shown = ranks_of(waits), [*(main or waits)[:2], lead]
-    call = _call(main[0]) if main else _site(lead)
-    sites = set(map(_call, calls.values())) or {_site(e) for e in waits if e.place and lead.place}
+    call = _call(main[0]) if main else site(lead)
+    sites = set(map(_call, calls.values())) or {site(e) for e in waits if e.place and lead.place}
     more = say("more_calls") if len(sites) > 1 else ""
     proof = late.reports(job)[:1]
     culprits, key = late.reported(job), "late"
@@ -59,8 +60,7 @@ def compare(job: Job, lead: Event) -> Hang:
         absent = sorted(set(absent) - set(blame.left_early(job, waits))) or absent
     if not culprits:
         culprits, key = silence.partner(job, waits), "partner"
-    bystanders = silence.bystanders(job, waits)
-    if not culprits and not bystanders and silence.is_telling(job, absent, waiting):
+    if not culprits and silence.is_telling(job, absent, waiting):
         culprits, key = absent, "silent"
     if not culprits:
         culprits, key = silence.gap(job, main, absent) or silence.swept_up(job, absent), "silent"
@@ -97,9 +97,9 @@ def compare(job: Job, lead: Event) -> Hang:
     summary = say("waited", who=who, call=call, more=more)
     if not main and "seq" not in lead.fields:
         summary = say("raised" if lead.raised else "reported", who=who, message=brief(lead))
-    if bystanders:
-        summary += say("bystanders", others=name(ranks_of(bystanders)), call=_site(bystanders[0]))
-        shown.append(bystanders[0])
+    places, placed = whereabouts(job)
+    lost = [event for event in job.events if event.role == "lost" and event.rank not in waiting]
+    summary += places or what_followed(lost)
     timed = [e for e in statuses if main and e.rank == main[0].rank and not e.before(main[0])]
     if absent and timed and not is_world(group := timed[0].fields["group"]):
         summary += say("in_group", group=group)
@@ -108,7 +108,7 @@ def compare(job: Job, lead: Event) -> Hang:
     elif absent and waiting:
         summary += say("absent", absent=name(absent))
     general = lead.entry in ("nccl_watchdog", "gloo_timeout")
-    return Hang(summary, lead.entry, [], shown, "wait_cause" if general else "")
+    return Hang(summary, lead.entry, [], [*shown, *placed], "wait_cause" if general else "")
 
 
 def overheard(job: Job) -> Hang | None:
@@ -180,11 +180,8 @@ def _groups(calls: dict[int, Event], statuses: list[Event]) -> dict[str, list[Ev
 
 
 def _elsewhere(job: Job) -> Hang | None:
-    """Gloo's timeouts name no call, but their tracebacks do, or a line. It takes every rank's."""
-    victims = [e for e in job.events if e.role in ("wait", "lost")]
-    first = {e.rank: e for e in reversed(victims) if e.place and e.role == "wait"}
-    first |= {e.rank: e for e in reversed(victims) if e.call}
-    calls = [first[rank] for rank in range(job.size.world) if rank in first]
+    """Compares the calls in the ranks' tracebacks. It takes every rank's."""
+    calls = by_rank(job)
     named = Counter(event.call for event in calls if event.call)
     if not named or len(calls) < job.size.world or any(map(RE.point_to_point.search, named)):
         return None
@@ -194,14 +191,10 @@ def _elsewhere(job: Job) -> Hang | None:
     odd = [e for e in calls if e.call != usual and (e.call or e.place not in lines)]
     # Of two ranks, the first to time out closes the other's connection.
     if len(odd) >= count and (len(calls) == 2 or all(event.role == "wait" for event in calls)):
-        summary = say("split", odd=_site(odd[0]), call=_site(most[0]))
-        return Hang(summary, "gloo_timeout", [], [odd[0], most[0]], "odd_cause")
+        places, shown = whereabouts(job)
+        return Hang(say("scattered") + places, "gloo_timeout", [], shown, "odd_cause")
     if not 0 < len(odd) < count:
         return None
-    words = {"others": name(ranks_of(most)), "odd": odd[0].call or _site(odd[0]), "call": usual}
+    words = {"others": name(ranks_of(most)), "odd": odd[0].call or site(odd[0]), "call": usual}
     summary = say("other_call", who=title(name(ranks_of(odd))), **words)
     return Hang(summary, "gloo_timeout", ranks_of(odd), [*odd[:3], *most[:2]], "odd_cause")
-
-
-def _site(event: Event) -> str:
-    return (event.call or "a call") + (f" at {event.place}" if event.place else "")

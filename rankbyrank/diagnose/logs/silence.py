@@ -109,21 +109,22 @@ def came_back(job: Job, waits: list[Event]) -> list[Event]:
     return lost if in_order and ranks_besides(job, waits) == ranks_of(lost) else []
 
 
-def bystanders(job: Job, waits: list[Event]) -> list[Event]:
-    """More ranks than timed out, which lost their connection in another call.
+def _is_cascade(job: Job) -> bool:
+    """More ranks than timed out then lost their connection, in another call.
 
     They may have been waiting for those that timed out. Then a silent rank was doing so too, and
     the launcher stopped it before the closed connections had come round to it.
     """
+    waits = [event for event in job.events if event.role == "wait"]
     calls = {event.call for event in waits}
     lost = [e for e in job.events if e.role == "lost" and e.call and e.call not in calls]
-    return lost if "" not in calls and len(ranks_of(lost)) > len(ranks_of(waits)) else []
+    return "" not in calls and len(ranks_of(lost)) > len(ranks_of(waits))
 
 
 def is_telling(job: Job, absent: list[int], waiting: list[int]) -> bool:
     """Silence counts only if nearly all ranks spoke, and the log was not cut short."""
     ended = _ended(job)
-    if not waiting or not 0 < len(absent) <= max(1, job.size.world // 4):
+    if not waiting or not 0 < len(absent) <= max(1, job.size.world // 4) or _is_cascade(job):
         return False
     if len(waiting) >= 2 and set(absent) <= job.size.filed:
         return True
