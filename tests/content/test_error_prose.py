@@ -367,3 +367,12 @@ def test_a_limit_on_a_file_s_size_gets_the_entry_for_a_full_disk(tmp_path):
     command = ["sh", "-c", 'ulimit -f 1 && exec "$@"', "sh", sys.executable, "-c", code]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
     assert diagnose_logs([("job.out", [log])]).findings[0].entry == "disk_full"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems look for other compilers")
+def test_compiling_with_no_compiler_gets_the_entry_and_can_be_turned_off(tmp_path):
+    command = [sys.executable, "-c", "import torch; torch.compile(torch.sin)(torch.ones(2))"]
+    env = os.environ | {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    log = subprocess.run(command, env=env, capture_output=True, text=True).stderr
+    assert diagnose_logs([("job.out", [log])]).findings[0].entry == "compile_tools"
+    assert subprocess.run(command, env=env | {"TORCHDYNAMO_DISABLE": "1"}).returncode == 0

@@ -152,3 +152,10 @@ case(
     [2],
     "illegal_memory_access",
 )
+
+HEADER = "/tmp/t/main.c:5:10: fatal error: Python.h: No such file or directory\n"
+GCC = traceback(
+    "subprocess.CalledProcessError: Command '['gcc']' returned non-zero exit status 1.", 2
+)
+case("a compiler's complaint, and then its exit", HEADER + GCC, "Python.h", [2], "compile_tools")
+case("a compiler's complaint, and then steps", HEADER + steps())
