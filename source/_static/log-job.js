@@ -76,6 +76,14 @@ window.rbrLogJob = (tools) => {
     return logs.map(([record, events]) => [record, copies.has(record) ? [] : events]);
   }
 
+  function withoutQuotes(logs) {
+    const known = new Set(logs.flatMap(([, events]) => events.filter((e) => e.raised && e.rank !== null).map((e) => e.message)));
+    return logs.map(([record, events]) => {
+      const quotes = events.some(({ message }) => RE.quotes_task.test(message));
+      return [record, events.filter((e) => !(quotes && e.rank === null && known.has(e.message)))];
+    });
+  }
+
   function endedWellOf(logs) {
     const stem = ({ name }) => name.replace(RE.stream, "");
     const outputs = new Map(logs.filter(([, events]) => !events.length).map(([record]) => [stem(record), record]));
@@ -84,9 +92,10 @@ window.rbrLogJob = (tools) => {
   }
 
   function assemble(records) {
-    const logs = withoutCopies(records.map((record) => [record, ray.unfold(record.events())]));
-    const everything = logs.flatMap(([, events]) => events);
+    const whole = withoutCopies(records.map((record) => [record, ray.unfold(record.events())]));
+    const everything = whole.flatMap(([, events]) => events);
     const size = assign(records, everything);
+    const logs = withoutQuotes(whole);
     boundTimes(everything);
     readSignals(everything);
     const attempt = (record) => +(RE.file_local.exec(record.name)?.[1] ?? NaN);

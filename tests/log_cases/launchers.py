@@ -8,6 +8,7 @@ from log_cases.parts import (
     BECAUSE,
     BUG,
     CLOSED,
+    GLOO,
     OOM,
     WORLD,
     case,
@@ -354,3 +355,7 @@ case("-1 as a byte is no signal", steps() + PDSH.format(255), "255", says="does 
 FLAGS = "'--flag', " * 80
 LONG = f"subprocess.CalledProcessError: Command '['python', {FLAGS}]' died with <Signals.SIGSEGV: 11>.\n"
 case("a long command is quoted with its signal", LONG, "SIGSEGV", [], "exit_code_11")
+
+NOTEBOOK = traceback("RuntimeError: An issue was found when launching the training: ")
+NOTEBOOK += "\n-- Process 1 terminated with the following error:\n" + traceback(GLOO, top="_wrap")
+case("Accelerate's wrapper in a notebook", NOTEBOOK, GLOO, [], "gloo_timeout")

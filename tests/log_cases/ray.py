@@ -96,3 +96,5 @@ def task(error):
 case("Ray: the first task to fail", start() + task(BUG), BUG, [1], says="may have failed alike")
 PAIR = "world_size=2\n" + "".join(f"(pid={70 + n}) world_rank={n}\n" for n in range(2))
 case("Ray: the first task to time out", PAIR + task(GLOO), GLOO, [], "gloo_timeout")
+TUNE = traceback("ray.tune.error.TuneError: ('Trials did not complete', [fit_0])")
+case("Ray Tune: its summary is no cause", task(GLOO) + TUNE, GLOO, [], "gloo_timeout")

@@ -36,6 +36,7 @@ def assemble(records: Sequence[Record]) -> Job:
     everything = [event for _, events in logs for event in events]
     size = ranks.assign(records, everything)
     bound_times(everything)
+    logs = _without_quotes(logs)
     _read_signals(everything)
     old_files = _old_files(records)
     again = bool(old_files) or any(attempts.picks_up(r) for r, events in logs if not events)
@@ -172,6 +173,17 @@ def _without_copies(logs: list[_Log]) -> list[_Log]:
             copies.add(id(record))
         seen |= texts
     return [(record, [] if id(record) in copies else events) for record, events in logs]
+
+
+def _without_quotes(logs: list[_Log]) -> list[_Log]:
+    """The program that submitted the job quotes one task's error, with no rank."""
+    known = {e.message for _, events in logs for e in events if e.raised and e.rank is not None}
+
+    def own(events: list[Event]) -> list[Event]:
+        quotes = any(RE.quotes_task.search(event.message) for event in events)
+        return [e for e in events if not (quotes and e.rank is None and e.message in known)]
+
+    return [(record, own(events)) for record, events in logs]
 
 
 def _ended_well(logs: list[_Log]) -> set[str]:
