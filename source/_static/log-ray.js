@@ -4,6 +4,7 @@ window.rbrLogRay = (tools) => {
   "use strict";
 
   const { RE, most } = tools;
+  const MOST = 2 * 8192;
   const listed = ({ labels, fields }) => labels.listed ?? fields.listed;
   const isFirstOnly = ({ raised, labels }) => Boolean(raised && labels.pid);
   const relayed = ({ text }) => RE.ray_controller.test(text);
@@ -20,7 +21,9 @@ window.rbrLogRay = (tools) => {
       event.message = event.message.slice(0, RE.ray_repeated.exec(event.message)?.index);
       if (event.role === "exit" && event.fields.actor) event.fields.pid = event.fields.actor;
     }
-    return events.flatMap(forEachRank);
+    const unfolded = [];
+    for (const event of [...events].reverse()) unfolded.push(...(unfolded.length < MOST ? forEachRank(event).reverse() : [event]));
+    return unfolded.reverse();
   }
 
   function processes(events) {

@@ -3,8 +3,11 @@
 import pytest
 from log_cases import CASES
 from log_cases.parts import BUG, CLOSED, label, torchrun, traceback
+from log_cases.ray import snippet
 
-from rankbyrank.diagnose.logs import diagnose_logs
+from rankbyrank.diagnose.logs import diagnose_logs, ray
+from rankbyrank.diagnose.logs.reader import read
+from rankbyrank.diagnose.logs.rules import installed
 
 
 def diagnose(files):
@@ -126,7 +129,7 @@ COLLECTED = {
 
 @pytest.mark.parametrize("way", COLLECTED)
 @pytest.mark.parametrize(
-    "name", [name for name in CASES if CASES[name].module in ("tags", "watched")]
+    "name", [name for name in CASES if CASES[name].module in ("tags", "watched", "ray")]
 )
 def test_a_script_s_own_lines_count_after_a_prefix_too(name, way):
     def answer(files):
@@ -134,3 +137,11 @@ def test_a_script_s_own_lines_count_after_a_prefix_too(name, way):
 
     files = CASES[name].files
     assert answer({file: COLLECTED[way](log) for file, log in files.items()}) == answer(files)
+
+
+def test_ray_s_lists_of_ranks_give_a_bounded_number_of_events():
+    lists = (",".join(map(str, range(first, 3000))) for first in range(100))
+    log = "".join(snippet(ranks, CLOSED) for ranks in lists) + snippet(3000, BUG)
+    (record,) = read([("job.out", [log])], installed(), pasted=False)
+    assert len(ray.unfold(record.events())) < 20_000
+    assert diagnose({"job.out": log}).findings[0].ranks == (3000,)

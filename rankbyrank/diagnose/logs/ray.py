@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from rankbyrank.diagnose.logs.events import VOICES, Event
+from rankbyrank.diagnose.logs.events import MOST_KEPT, VOICES, Event
 from rankbyrank.diagnose.logs.rules import RE
+
+_MOST = 2 * MOST_KEPT
 
 
 def unfold(events: list[Event]) -> list[Event]:
@@ -19,7 +21,10 @@ def unfold(events: list[Event]) -> list[Event]:
             event.message = event.message[: found.start()]
         if event.role == "exit" and "actor" in event.fields:
             event.fields["pid"] = event.fields["actor"]
-    return [each for event in events for each in _for_each_rank(event)]
+    unfolded: list[Event] = []
+    for event in reversed(events):  # past the bound, those of early attempts get no rank
+        unfolded += _for_each_rank(event)[::-1] if len(unfolded) < _MOST else [event]
+    return unfolded[::-1]
 
 
 def processes(events: list[Event]) -> int:
