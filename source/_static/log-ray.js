@@ -1,13 +1,28 @@
-// Undoes what Ray does to its workers' errors: the twin of ray.py in rankbyrank/diagnose/logs/, which
+// Undoes what Ray does to its workers' output: the twin of ray.py in rankbyrank/diagnose/logs/, which
 // gives the reasons.
 window.rbrLogRay = (tools) => {
   "use strict";
 
   const { RE, most } = tools;
-  const MOST = 2 * 8192;
+  const [MOST, MOST_KINDS] = [2 * 8192, 20];
   const listed = ({ labels, fields }) => labels.listed ?? fields.listed;
   const isFirstOnly = ({ raised, labels }) => Boolean(raised && labels.pid);
   const relayed = ({ text }) => RE.ray_controller.test(text);
+
+  function backlog() {
+    let kinds = null;
+    return {
+      see(look) {
+        if (look.kind === "raised" || look.rule?.role === "exit") kinds = new Map();
+      },
+      mayHold(step) {
+        if (!kinds || kinds.size >= MOST_KINDS || !RE.ray_worker.test(step)) return false;
+        const kind = tools.letters(step.slice(0, 200));
+        kinds = kinds.get(kind) === 2 ? null : kinds.set(kind, (kinds.get(kind) ?? 0) + 1);
+        return Boolean(kinds);
+      },
+    };
+  }
 
   function forEachRank(event) {
     if (event.role === "row" || !listed(event)) return [event];
@@ -36,5 +51,5 @@ window.rbrLogRay = (tools) => {
     return voices.some(isFirstOnly) || (processes(voices) > 0 && !voices.some(listed));
   }
 
-  return { unfold, processes, isFirstOnly, hidesVictims };
+  return { backlog, unfold, processes, isFirstOnly, hidesVictims };
 };

@@ -164,6 +164,8 @@ window.rbrLogReader = (tools) => {
       if (event.role !== "harmless" && event.doubt !== HARMLESS) add(event, shapes(event.message).slice(0, 100), RE.gpu.exec(event.message)?.[1]);
     }
 
+    const backlog = window.rbrLogRay(tools).backlog();
+
     function flush() {
       for (const stream of streams.values()) {
         close(stream);
@@ -370,9 +372,10 @@ window.rbrLogReader = (tools) => {
         const end = first.index + first[0].length;
         return [line.slice(0, end), line.slice(end)].forEach((row) => read(number, row));
       }
+      if (look.kind) backlog.see(look);
       const mark = number <= until || look.kind ? take(number, line, look) : look.mark;
       if (mark === "progress") {
-        [record.progress, lastProgress] = [record.progress + (line !== lastProgress), line];
+        [record.progress, lastProgress] = [record.progress + (line !== lastProgress && !backlog.mayHold(line)), line];
         if (record.progress < awaited?.until && styleOf(line) === awaited.style) [record.resumed, awaited] = [awaited.line, null];
       } else if (mark === "finish") record.finish = number;
       else if (mark) record.restart = [number, record.progress];

@@ -98,3 +98,12 @@ PAIR = "world_size=2\n" + "".join(f"(pid={70 + n}) world_rank={n}\n" for n in ra
 case("Ray: the first task to time out", PAIR + task(GLOO), GLOO, [], "gloo_timeout")
 TUNE = traceback("ray.tune.error.TuneError: ('Trials did not complete', [fit_0])")
 case("Ray Tune: its summary is no cause", task(GLOO) + TUNE, GLOO, [], "gloo_timeout")
+
+# ---- Ray prints the steps that it had held back after the error.
+KINDS = ("step 4 loss 0.5", "eval at step 4", "epoch 2 took 9 s")
+HELD = "".join(worker(3, repeated(kind, 11)) for kind in KINDS)
+case("Ray: held steps follow an error", start() + task(BUG) + HELD, BUG, [1])
+case("Ray: one worker's held steps", start() + task(BUG) + worker(1, "\n".join(KINDS)), BUG, [1])
+case("Ray: held steps follow a report", ONE + 2 * HELD, BUG, [2])
+case("Ray: held steps follow a death", start() + ACTOR + actor(3) + HELD, ranks=[3], **LOST)
+case("Ray: folded steps go on", start() + task(BUG) + 3 * HELD)

@@ -1,11 +1,37 @@
-"""Undoes what Ray does to its workers' errors: it lists them again, and folds those that repeat."""
+"""Undoes what Ray does to its workers' output: it folds repeats, and lists their errors again."""
 
+from collections import Counter
 from dataclasses import replace
 
 from rankbyrank.diagnose.logs.events import MOST_KEPT, VOICES, Event
+from rankbyrank.diagnose.logs.lines import Look, letters
 from rankbyrank.diagnose.logs.rules import RE
 
 _MOST = 2 * MOST_KEPT
+_MOST_KINDS = 20  # of steps
+
+
+class Backlog:
+    """Ray holds back the latest line of each kind, and prints it after an error or as it exits.
+
+    Ray Train sends a print to both streams. So after an error, it takes a worker's third step of
+    one kind to show that the job went on.
+    """
+
+    def __init__(self) -> None:
+        self._kinds: Counter[str] | None = None
+
+    def see(self, look: Look) -> None:
+        if look.kind == "raised" or (look.rule and look.rule.role == "exit"):
+            self._kinds = Counter()
+
+    def may_hold(self, step: str) -> bool:
+        if self._kinds is None or len(self._kinds) >= _MOST_KINDS or not RE.ray_worker.search(step):
+            return False
+        self._kinds[kind := letters(step[:200])] += 1
+        if self._kinds[kind] > 2:
+            self._kinds = None
+        return self._kinds is not None
 
 
 def unfold(events: list[Event]) -> list[Event]:

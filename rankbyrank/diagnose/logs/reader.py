@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankbyrank.diagnose.logs import accounting, lines, margins, sieve, wrapping
+from rankbyrank.diagnose.logs import accounting, lines, margins, ray, sieve, wrapping
 from rankbyrank.diagnose.logs.collector import Collector, remember
 from rankbyrank.diagnose.logs.events import LAUNCHES, VOICES, Record
 from rankbyrank.diagnose.logs.lines import DULL, Look, shapes
@@ -86,7 +86,7 @@ class _Reader:
         self._index, self._looks = shared.index, shared.looks
         self.collector = Collector(self.record, shared.index)
         self._number, self._size, self._progress = 1, 0, ""
-        self._awaited = _Awaited()
+        self._awaited, self._backlog = _Awaited(), ray.Backlog()
         self._new = 0  # shapes in this chunk
         self._wanted = _MOST_RUN  # steps that have yet to be counted
 
@@ -192,10 +192,12 @@ class _Reader:
             again = starts and collector.failed  # the steps that follow may show a recovery
             partial = again or "rank" in line.lower() or "in _feed" in line
             self._wanted = max(self._wanted, _MOST_RUN if partial else _SHORT_RUN)
+            self._backlog.see(look)
         if number <= collector.until or look.kind:
             look = collector.take(number, line, shape, look)
         if look.mark == "progress":
-            if line != self._progress:  # a closing bar repeats itself
+            # A closing bar repeats itself.
+            if line != self._progress and not self._backlog.may_hold(line):
                 record.progress, self._wanted = record.progress + 1, self._wanted - 1
             if record.progress < self._awaited.until and _style(line) == self._awaited.style:
                 record.resumed, self._awaited = self._awaited.line, _Awaited()
