@@ -30,14 +30,19 @@ window.rbrLogRay = (tools) => {
     return listed(event).split(",").map((rank) => ({ ...event, role, fields: { ...event.fields, rank } }));
   }
 
+  function withDeaths(events) {
+    const dead = new Set();
+    return events.filter(({ role, fields }) => {
+      if (role === "exit" && fields.actor) return dead.add((fields.pid = fields.actor));
+      return fields.launcher !== "ray" || !dead.has(fields.pid);
+    });
+  }
+
   function unfold(all) {
     const events = all.some((event) => listed(event) && !relayed(event)) ? all.filter((event) => !relayed(event)) : all;
-    for (const event of events) {
-      event.message = event.message.slice(0, RE.ray_repeated.exec(event.message)?.index);
-      if (event.role === "exit" && event.fields.actor) event.fields.pid = event.fields.actor;
-    }
+    for (const event of events) event.message = event.message.slice(0, RE.ray_repeated.exec(event.message)?.index);
     const unfolded = [];
-    for (const event of [...events].reverse()) unfolded.push(...(unfolded.length < MOST ? forEachRank(event).reverse() : [event]));
+    for (const event of withDeaths(events).reverse()) unfolded.push(...(unfolded.length < MOST ? forEachRank(event).reverse() : [event]));
     return unfolded.reverse();
   }
 

@@ -107,3 +107,12 @@ case("Ray: one worker's held steps", start() + task(BUG) + worker(1, "\n".join(K
 case("Ray: held steps follow a report", ONE + 2 * HELD, BUG, [2])
 case("Ray: held steps follow a death", start() + ACTOR + actor(3) + HELD, ranks=[3], **LOST)
 case("Ray: folded steps go on", start() + task(BUG) + 3 * HELD)
+
+RAYLET = "(raylet) Worker PID: {} Worker exit type: SYSTEM_ERROR\n"
+AGAIN = start() + RETRIED + start(80)
+case("Ray: a death is reported again after a retry", AGAIN + RAYLET.format(72))
+case("Ray: another death after a retry", AGAIN + RAYLET.format(81), ranks=[1], **LOST)
+NO_BEST = "RuntimeError: No best trial found for the given metric: loss."
+TRIAL = task(BUG).replace("<module>", "resolve_future")
+case("Ray Tune: every trial fails", TRIAL + traceback(NO_BEST), BUG)
+case("Ray Tune: the metric is misspelt", steps() + traceback(NO_BEST), NO_BEST, says="No best")

@@ -45,10 +45,10 @@ def unfold(events: list[Event]) -> list[Event]:
     for event in events:
         if found := RE.ray_repeated.search(event.message):
             event.message = event.message[: found.start()]
-        if event.role == "exit" and "actor" in event.fields:
-            event.fields["pid"] = event.fields["actor"]
     unfolded: list[Event] = []
-    for event in reversed(events):  # past the bound, those of early attempts get no rank
+    for event in reversed(
+        _with_deaths(events)
+    ):  # past the bound, those of early attempts get no rank
         unfolded += _for_each_rank(event)[::-1] if len(unfolded) < _MOST else [event]
     return unfolded[::-1]
 
@@ -69,6 +69,19 @@ def hides_victims(events: list[Event]) -> bool:
     return any(map(is_first_only, voices)) or (
         processes(voices) > 0 and not any(map(_listed, voices))
     )
+
+
+def _with_deaths(events: list[Event]) -> list[Event]:
+    """Gives a dead actor its process id. Its node may report it again, long after a retry."""
+    dead, kept = set[str](), []
+    for event in events:
+        if event.role == "exit" and "actor" in event.fields:
+            event.fields["pid"] = event.fields["actor"]
+            dead.add(event.fields["pid"])
+        elif event.fields.get("launcher") == "ray" and event.fields.get("pid") in dead:
+            continue
+        kept.append(event)
+    return kept
 
 
 def _listed(event: Event) -> str:
