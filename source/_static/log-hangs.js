@@ -4,7 +4,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
   "use strict";
 
   const [{ RE, say }, { is, before, ranksOf, isWorld }] = [tools, jobs];
-  const { name, title, brief } = window.rbrLogWords(tools);
+  const { name, title, brief, whatFollowed } = window.rbrLogWords(tools, jobs);
   const MOST_LISTED = 4;
   const least = (numbers) => numbers.reduce((a, b) => Math.min(a, b));
   const hang = (summary, entry, ranks, events, cause) => ({ summary, entry, ranks, events, cause });
@@ -228,8 +228,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     const wording = main.length || lead.fields.seq ? "waited" : lead.raised ? "raised" : "reported";
     let summary = say(wording, { who, call, more, message: brief(lead) });
     const [places, placed] = whereabouts(job);
-    const lost = ranksOf(job.events.filter(is("lost"))).filter((rank) => !waiting.includes(rank));
-    summary += places || (lost.length ? say("victims_lost", { others: name(lost) }) : "");
+    summary += places || whatFollowed(job.events.filter(({ role, rank }) => role === "lost" && !waiting.includes(rank)));
     const group = statuses.find((e) => main.length && e.rank === main[0].rank && !before(e, main[0]))?.fields.group;
     if (absent.length && group && !isWorld(group)) summary += say("in_group", { group });
     else if (jobs.spawned(job)) summary += say("spawned");

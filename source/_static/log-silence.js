@@ -4,7 +4,7 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
   "use strict";
 
   const [{ RE, say }, { is, before, ranksOf }, { groupBy, isBusy }] = [tools, jobs, hangs];
-  const { name } = window.rbrLogWords(tools);
+  const { name } = window.rbrLogWords(tools, jobs);
 
   function absentOf(job, watched) {
     const plain = (event) => !Object.keys(event.fields).length;

@@ -10,7 +10,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   const [{ RE, entries, say, shapes }, { is, before, earliest, ranksOf }] = [tools, jobs];
   const [blame, departure] = [window.rbrLogBlame(tools, jobs), window.rbrLogDeparture(tools, jobs)];
   const [explain, ray] = [window.rbrLogAdvice(tools), window.rbrLogRay(tools)];
-  const { name, title, brief } = window.rbrLogWords(tools);
+  const { name, title, brief, whatFollowed } = window.rbrLogWords(tools, jobs);
   const { groupBy, oddOneOut, reportedLate, overheard, compare } = window.rbrLogHangs(tools, jobs, blame);
   const [NONE, UNCAUGHT, LOGGED, HANDLED, MAX_EVIDENCE, MOST_FINDINGS, MOST_PASTES] = [0, 1, 2, 3, 10, 3, 8];
 
@@ -49,11 +49,6 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (!local || others.length || who.some((each) => each.rank)) return "";
     if (ranks.length) return job.placed || local !== String(ranks[0]) ? "" : say("one_node");
     return ranksOf(same).length ? "" : say("local", { local });
-  }
-
-  function whatFollowed(victims) {
-    const others = (role) => ranksOf(victims.filter(is(role)));
-    return ["wait", "lost"].map((role) => (others(role).length ? say(`victims_${role}`, { others: name(others(role)) }) : "")).join("");
   }
 
   function fromCause(job, lead, first) {

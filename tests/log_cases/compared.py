@@ -1,6 +1,6 @@
 """Errors that compare the ranks, so that the one that raises need not be the one to look at."""
 
-from log_cases.parts import BUG, CLOSED, GLOO, TORCH, case, steps, torchrun, traceback
+from log_cases.parts import BUG, CLOSED, GLOO, case, in_call, steps, torchrun, traceback
 
 SHAPES = (
     "accelerate.utils.operations.DistributedOperationException: Cannot apply desired operation due "
@@ -33,11 +33,6 @@ SIZES = (
 )
 
 
-def failed_in(call, error, rank=None, top="<module>"):
-    module = "autograd/__init__" if call == "backward" else "distributed/distributed_c10d"
-    return traceback(error, rank, top, f"{TORCH}/{module}.py").replace("in _call", f"in {call}")
-
-
 for name, world, calls, ranks in (
     ("both neighbours in backward", 4, {1: "backward", 3: "backward"}, [2]),
     ("a ring of three", 3, {0: "backward", 1: "backward"}, [2]),
@@ -46,7 +41,7 @@ for name, world, calls, ranks in (
     ("another rank elsewhere", 4, {0: "all_reduce", 1: "backward", 3: "backward"}, []),
     ("a call that takes any size", 4, {1: "all_gather", 3: "all_gather"}, []),
 ):
-    log = SIZES + "".join(failed_in(call, CLOSED, rank) for rank, call in calls.items())
+    log = SIZES + "".join(in_call(call, CLOSED, rank) for rank, call in calls.items())
     case(f"wrong size: {name}", log + torchrun(2, -6, world), "92 vs 4", ranks, "size_mismatch")
 
 
@@ -57,7 +52,7 @@ def spawn(rank, stopped, call):
         "".join(map(notice.format, range(stopped)))
         + traceback("torch.multiprocessing.spawn.ProcessRaisedException: ")
         + f"\n-- Process {rank} terminated with the following error:\n"
-        + failed_in(call, GLOO.replace("[", "[/src/gloo/transport/tcp/"), top="_wrap")
+        + in_call(call, GLOO.replace("[", "[/src/gloo/transport/tcp/"), top="_wrap")
     )
 
 

@@ -12,6 +12,7 @@ from log_cases.parts import (
     WORLD,
     but,
     case,
+    in_call,
     lightning_child,
     status,
     steps,
@@ -172,16 +173,10 @@ case(
 )
 
 
-def in_call(call, rank):
-    return traceback(GLOO, rank, inner=f"{TORCH}/distributed/distributed_c10d.py").replace(
-        "_call", call
-    )
-
-
 def gloo_job(*calls):
     return (
         "world size 4\n"
-        + "".join(in_call(call, n) for n, call in enumerate(calls) if call)
+        + "".join(in_call(call, GLOO, n) for n, call in enumerate(calls) if call)
         + torchrun(0)
     )
 

@@ -58,11 +58,10 @@ def traceback(error, rank=None, top="<module>", inner=""):
     return text if rank is None else label(f"[rank{rank}]: ", text)
 
 
-def in_call(call, error, *ranks):
-    inner = f"{TORCH}/distributed/distributed_c10d.py"
-    return "".join(
-        traceback(error, r, inner=inner).replace("in _call", f"in {call}") for r in ranks
-    )
+def in_call(call, error, *ranks, top="<module>"):
+    module = "autograd/__init__" if call == "backward" else "distributed/distributed_c10d"
+    text = "".join(traceback(error, rank, top, f"{TORCH}/{module}.py") for rank in ranks or [None])
+    return text.replace("in _call", f"in {call}")
 
 
 def torchrun(rank, code=1, per_node=4, table=True, second=9):

@@ -107,7 +107,7 @@ def exited_well(job: Job, waiting: list[int]) -> list[Event]:
     for record in job.records:
         for number, line in record.last_rows() if RE.exits_well.search(record.tail) else ():
             if found := RE.exits_well.search(line):
-                labels = {name: line[a:b] for name, a, b in lines.prefix(line).labels}
+                labels = lines.prefix(line).who(line)
                 event = Event("exit", record.name, number, lines.quote(line), Doubt.NONE, 0, labels)
                 event.fields = {"pid": found[1]}
                 exits.append(replace(event, rank=job.size.rank_of(event)))
@@ -217,7 +217,7 @@ def tail(
             continue
         if (look := lines.look(line, lines.shapes(line), index)).kind in _NOT_WORDS:
             continue
-        labels = said(RE.speaker, text) | {name: line[a:b] for name, a, b in prefix.labels}
+        labels = said(RE.speaker, text) | prefix.who(line)
         role = look.mark or ("introduction" if look.kind == "introduction" else "other")
         event = Event(role, record.name, number, lines.quote(line), Doubt.LOGGED, 0, labels)
         event.rank, event.message = job.size.rank_of(event), lines.quote(text)

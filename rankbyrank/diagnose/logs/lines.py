@@ -31,6 +31,9 @@ class Prefix:
     labels: tuple[tuple[str, int, int], ...]  # a group's name, and its span
     count: int
 
+    def who(self, line: str) -> dict[str, str]:
+        return {name: line[a:b] for name, a, b in self.labels}
+
 
 @dataclass(frozen=True, slots=True)
 class Look:

@@ -46,9 +46,8 @@ def unfold(events: list[Event]) -> list[Event]:
         if found := RE.ray_repeated.search(event.message):
             event.message = event.message[: found.start()]
     unfolded: list[Event] = []
-    for event in reversed(
-        _with_deaths(events)
-    ):  # past the bound, those of early attempts get no rank
+    # Past the bound, those of early attempts get no rank.
+    for event in reversed(_with_deaths(events)):
         unfolded += _for_each_rank(event)[::-1] if len(unfolded) < _MOST else [event]
     return unfolded[::-1]
 
