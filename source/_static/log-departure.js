@@ -115,13 +115,14 @@ window.rbrLogDeparture = (tools, jobs) => {
     if (!(exits.length || gone.length === 1) || signals.some((signal) => signal !== "SIGABRT")) return null;
     const victims = new Set(ranksOf(likely(job, "lost")));
     const failures = new Map(job.events.filter((e) => e.doubt < HANDLED).map((e) => [e.file, e.line]).reverse());
+    const byExit = gone.length === 1 && exits.every(({ fields }) => fields.code === "1");
     let passed;
     for (const record of job.records) {
       const tail = tailOf(job, record);
       own.push(...tail.filter((event) => gone.length === 1 && event.rank === gone[0]).slice(-1));
       const failure = failures.get(record.name) ?? Infinity;
       const earlier = tail.filter((e) => e.line < failure && (e.rank === null || gone.length !== 1));
-      passed ??= exitMessage(earlier);
+      if (byExit) passed ??= exitMessage(earlier);
       closing.push(earlier.filter((e) => !victims.has(e.rank)).slice(-2));
       quitting.push(...[...new Map(tail.filter((e) => gone.includes(e.rank)).map((e) => [e.rank, e])).values()].filter(quits));
     }
@@ -138,7 +139,7 @@ window.rbrLogDeparture = (tools, jobs) => {
       if (quits(line)) return { line, ranks: gone.length === 1 && last.filter(quits).length === 1 ? gone : [], telling: true };
     }
     if (fatal) return fatal;
-    if (passed && gone.length === 1 && exits.every(({ fields }) => fields.code === "1")) return { line: passed, ranks: gone, telling: true };
+    if (passed) return { line: passed, ranks: gone, telling: true };
     const line = (own.length ? own : above).find(is("other"));
     return line && { line, ranks: gone, telling: false };
   }

@@ -162,7 +162,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
 
   function ranOut(job) {
     const timers = job.events.filter(({ fields }) => fields.launcher === "timer");
-    const groups = rarestFirst(groupBy(new Map(timers.map((e) => [e.rank, e])).values(), (e) => e.place));
+    const groups = rarestFirst(new Map(timers.map((e) => [e.rank, e])).values(), (e) => e.place);
     if (!groups.length) return null;
     const [rest, most] = [groups.slice(0, -1), groups.at(-1)];
     const whole = ranksOf(timers).length >= job.world && groups.every(([{ place }]) => place);

@@ -64,10 +64,7 @@ window.rbrLogRanks = (tools) => {
     const counted = numbers.includes(1) && !numbers.includes(0) && most(numbers) <= (stated || MOST_PER_NODE);
     const alone = new Set(named.map(source)).size === 1 && !events.some(({ labels }) => labels.rank);
     const areRanks = counted && alone && named.some(isBroken);
-    for (const event of named) {
-      const { child, ...labels } = event.labels;
-      event.labels = areRanks && +child && !event.tangled ? { local: String(child - 1), child, ...labels } : labels;
-    }
+    for (const event of events) if (event.tangled || !(areRanks && event.raised && +event.labels.child)) delete event.labels.child;
   }
 
   function introducedOffsets(roster) {
@@ -151,12 +148,15 @@ window.rbrLogRanks = (tools) => {
     const described = events.filter((event) => event.fields.launcher === "pod");
     const pods = agents.length || described.some((e) => e.fields.gpus > 1) ? [] : described.filter((e) => e.fields.number);
 
-    return (event) => {
+    const firsts = (event) => offsets.get(source(event)) ?? (oneNode ? (offsets.get(null) ?? new Set([0])) : new Set());
+    const byName = (event) => (firsts(event).size === 1 ? event.labels.child - 1 + only(firsts(event)) : null);
+
+    const rankOf = (event) => {
       const { fields } = event;
       const named = is("exit", "row")(event) && !fields.own && (fields.rank || fields.local || fields.task || fields.pid);
       const own = !named && fields.launcher !== "slurm";
       const who = own ? { ...labelsOf(event), ...fields } : fields;
-      const known = offsets.get(source(event)) ?? (oneNode ? (offsets.get(null) ?? new Set([0])) : new Set());
+      const known = firsts(event);
       const offset = only(known);
       if (who.rank) return +who.rank + (+who.rank < offset && RE.tee_rank.test(event.text) ? offset : 0);
       if (byRow.has(process(event, who))) return byRow.get(process(event, who));
@@ -173,9 +173,13 @@ window.rbrLogRanks = (tools) => {
       if (local !== undefined && offset !== null) return local + offset;
       if (who.index) return isWorld(who.group ?? (prefixed ? "?" : "")) ? +who.index : null;
       if (who.said) return !known.size || [...known].some((first) => +who.said >= first) ? +who.said : null;
+      if (event.labels.child) return byName(event);
       const gpu = oneGpuEach.has(source(event)) && RE.gpu.exec(event.message);
       return gpu && offset !== null ? +gpu[1] + offset : null;
     };
+    const children = events.filter(({ labels }) => labels.child);
+    if (children.some((event) => ![null, byName(event)].includes(rankOf(event)))) for (const { labels } of children) delete labels.child;
+    return rankOf;
   }
 
   function assign(records, events) {

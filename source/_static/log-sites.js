@@ -23,11 +23,11 @@ window.rbrLogSites = (tools, jobs, hangs) => {
 
   const traced = (job) => byRank(job).filter(({ place, call, fields }) => place || (call && !fields.op));
 
-  const rarestFirst = (groups) => [...groups].sort((a, b) => a.length - b.length);
-  const worthListing = (groups) => rarestFirst(groups).filter((_, at) => at < MOST_LISTED - 1 || at === groups.length - 1);
+  const rarestFirst = (events, key) => groupBy(events, key).sort((a, b) => a.length - b.length);
+  const worthListing = (groups) => groups.filter((_, at) => at < MOST_LISTED - 1 || at === groups.length - 1);
 
   function whereabouts(job) {
-    const groups = groupBy(traced(job), site);
+    const groups = rarestFirst(traced(job), site);
     if (groups.length < 2) return ["", []];
     const listed = worthListing(groups);
     const places = listed.map((group) => `${name(ranksOf(group))} in ${site(group[0])}`).join("; ");

@@ -47,8 +47,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   function ifLocal(job, same, ranks) {
     const who = same.map(({ labels, fields }) => ({ ...labels, ...fields }));
     const [local, ...others] = new Set(who.map((each) => each.local));
+    if (who.every((each) => each.child && !each.local && !each.said)) return ranks.length ? say("by_child") : "";
     if (!local || others.length || who.some((each) => each.rank)) return "";
-    if (ranks.length && who.every((each) => each.child)) return say("by_child");
     if (ranks.length) return job.placed || local !== String(ranks[0]) ? "" : say("one_node");
     return ranksOf(same).length ? "" : say("local", { local });
   }
@@ -191,8 +191,11 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     return finding(summary, same[0].entry, ranks, [error, ...shown, other].filter(Boolean), cause);
   }
 
+  const LEFT = [say("left_cause"), say("left_advice")];
+  const stuck = (job) => job.events.filter((e) => is("wait", "lost")(e) && e.doubt < HANDLED);
+
   function leftEarly(job) {
-    const victims = job.events.filter((e) => is("wait", "lost")(e) && e.doubt < HANDLED);
+    const victims = stuck(job);
     if (!victims.length || blame.outlasted(victims)) return null;
     const clean = departure.exitedWell(job, ranksOf(victims));
     const exited = clean.length ? ranksOf(clean) : blame.leftEarly(job, victims);
@@ -200,17 +203,17 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (!ranks.length) return null;
     const summary = say(exited.length ? "left" : "done", { who: title(name(ranks)), others: name(ranksOf(victims), "the others") });
     const shown = [...departure.lastLines(job, ranks[0]), ...clean.slice(0, 2), ...victims.slice(0, 2), ...jobs.failures(job.events)];
-    return finding(summary, victims[0].entry, ranks, shown, say("left_cause"), say("left_advice"));
+    return finding(summary, victims[0].entry, ranks, shown, ...LEFT);
   }
 
   function ranShort(job) {
-    const victims = job.events.filter((e) => is("wait", "lost")(e) && e.doubt < HANDLED);
+    const victims = stuck(job);
     const waiting = ranksOf(victims);
     const onlyVictims = waiting.length && [...victims, ...departure.likely(job, "exit")].every(({ rank }) => waiting.includes(rank));
     const counts = onlyVictims ? tallies.short(job, waiting) : [];
     if (!counts.length) return null;
     const summary = say("short", { who: title(name([counts[0].rank])), others: name(waiting) });
-    return finding(summary, "uneven_batches", [counts[0].rank], [...counts, ...victims.slice(0, 2)], say("left_cause"), say("left_advice"));
+    return finding(summary, "uneven_batches", [counts[0].rank], [...counts, ...victims.slice(0, 2)], ...LEFT);
   }
 
   function departed(job) {

@@ -25,6 +25,13 @@ LOGGED = "10:00:01 SpawnProcess-{} ERROR training failed\n"
 NAMED = LOGGED.format(3) + traceback(BUG, top="run") + LOGGED.format(1) + LOSES
 case("a logger gives the process's name", NAMED, BUG, [2], **BY_NAME)
 case("and its rank, which is surer", NAMED.replace("-3 ERROR", "-3 [rank 1] ERROR"), BUG, [1])
+TAGGED = "ValueError: [rank 2] bad batch"
+case("the message's tag is surer too", job(2, 1).replace(BUG, TAGGED), TAGGED, [2])
+SAYS_2 = "RuntimeError: [rank 2] Connection closed by peer"
+UNORDERED = job(3) + headings(1) + LOSES.replace(CLOSED, SAYS_2) + headings(2) + LOSES
+case("a victim's tag belies the names", UNORDERED, BUG, **NOBODY)
+BY_PID = "rank 2/3 pid=4242\n" + job(2, 1).replace(BUG, "ValueError: no data in pid=4242")
+case("and so does a process id", BY_PID, "no data", [2])
 
 case("a manager has the first number", job(3, 2, 4), BUG, **NOBODY)
 case("no process was in a collective", job(1), BUG, **NOBODY)

@@ -86,7 +86,7 @@ for name, log in {
     "all differ": counted(30, 28, 29),
     "the short one waited": counted(28, 30, 30),
     "a rank gives none": "world size 4\n" + counted(30, 28, 30),
-    "they rise": counted(10, 10, 10) + "[rank 0] 20 batches\n[rank 2] 20 batches\n",
+    "they rise": "[rank 1] 10 batches\n" + counted(20, 20, 20),
 }.items():
     case(f"counts, but {name}", log + WAITS, "Timed out", [], "gloo_timeout")
 CRASHED = counted(30, 28, 30, 30) + in_call("backward", CLOSED, 0) + torchrun(2, 3)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rankbyrank.diagnose.logs import lines
-from rankbyrank.diagnose.logs.events import Doubt, Event, Record
+from rankbyrank.diagnose.logs.events import Doubt, Event, Record, grouped
 from rankbyrank.diagnose.logs.excuses import were_data
 from rankbyrank.diagnose.logs.rules import RE
 from rankbyrank.diagnose.logs.tracebacks import NEAR
@@ -129,10 +129,7 @@ def _reads_like_log(row: str) -> bool:
 
 
 def _by_file(errors: list[Event]) -> dict[str, list[Event]]:
-    by_file: dict[str, list[Event]] = {}
-    for event in errors:
-        by_file.setdefault(event.file, []).append(event)
-    return by_file
+    return grouped(errors, lambda event: event.file)
 
 
 def _said_after(record: Record, line: int) -> Iterator[tuple[int, str, str]]:

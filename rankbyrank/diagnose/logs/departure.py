@@ -58,13 +58,14 @@ def printed(job: Job, index: Index) -> Departure | None:
         return None
     own, closing, quitting = list[Event](), list[list[Event]](), list[Event]()
     followers, passed = set(ranks_of(likely(job, "lost"))), None
+    by_exit = len(gone) == 1 and all(event.fields.get("code") == "1" for event in exits)
     failures = {e.file: e.line for e in reversed(job.events) if e.doubt < Doubt.HANDLED}
     for record in job.records:
         said_last = list(tail(job, record, index))
         own += [event for event in said_last if [event.rank] == gone][-1:]
         failure = failures.get(record.name, record.end + 1)
         before = [e for e in said_last if e.line < failure and (e.rank is None or len(gone) != 1)]
-        passed = passed or _exit_message(before)
+        passed = passed or (_exit_message(before) if by_exit else None)
         closing.append([e for e in before if e.rank not in followers][-2:])
         quitting += filter(_quits, {e.rank: e for e in said_last if e.rank in gone}.values())
     if not exits:  # only the others' lost connections show that it left
@@ -83,8 +84,7 @@ def printed(job: Job, index: Index) -> Departure | None:
         if _quits(line):
             alone = len(gone) == 1 and sum(map(_quits, last)) == 1
             return Departure(line, gone if alone else [], True)
-    by_exit = len(gone) == 1 and all(event.fields.get("code") == "1" for event in exits)
-    if line := fatal or (passed if by_exit else None):
+    if line := fatal or passed:
         return Departure(line, gone, True)
     line = next((event for event in own or above if event.role == "other"), None)
     return Departure(line, gone, False) if line else None

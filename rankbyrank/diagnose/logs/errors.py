@@ -197,10 +197,10 @@ def _if_local(job: Job, same: list[Event], ranks: list[int]) -> str:
     """What to add when the log gives an error's rank only as counted on its node."""
     who = [event.labels | event.fields for event in same]
     local = {each.get("local") for each in who}
+    if local == {None} and all("child" in each and "said" not in each for each in who):
+        return say("by_child") if ranks else ""
     if len(local) != 1 or None in local or any("rank" in each for each in who):
         return ""
-    if ranks and all("child" in each for each in who):
-        return say("by_child")
     if ranks:
         return "" if job.size.placed or local != {str(ranks[0])} else say("one_node")
     return "" if ranks_of(same) else say("local", local=local.pop())

@@ -1,6 +1,7 @@
 """Events, and the bounded record of them that one file leaves."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -170,3 +171,10 @@ class Record:
 
     def events(self) -> list[Event]:
         return sorted([*self._first.values(), *self._latest.values()], key=lambda e: e.line)
+
+
+def grouped(events: Iterable[Event], key: Callable[[Event], str]) -> dict[str, list[Event]]:
+    alike: dict[str, list[Event]] = {}
+    for event in events:
+        alike.setdefault(key(event), []).append(event)
+    return alike

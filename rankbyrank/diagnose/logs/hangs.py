@@ -4,7 +4,7 @@ from collections import Counter
 
 from rankbyrank.diagnose.finding import Finding
 from rankbyrank.diagnose.logs import blame, counts, late, narrowing, silence
-from rankbyrank.diagnose.logs.events import Event
+from rankbyrank.diagnose.logs.events import Event, grouped
 from rankbyrank.diagnose.logs.job import (
     Job,
     earliest,
@@ -14,7 +14,7 @@ from rankbyrank.diagnose.logs.job import (
 )
 from rankbyrank.diagnose.logs.ranks import is_world
 from rankbyrank.diagnose.logs.rules import RE, Index, say
-from rankbyrank.diagnose.logs.sites import Hang, collective, grouped, site, traced, whereabouts
+from rankbyrank.diagnose.logs.sites import Hang, collective, site, traced, whereabouts
 from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_followed
 
 
@@ -130,7 +130,7 @@ def odd_one_out(calls: list[Event]) -> Hang | None:
     """Among the ranks of one group, those whose call is not the one that most were in."""
     if any(RE.point_to_point.search(event.fields["op"]) for event in calls):
         return None
-    if len(alike := grouped(calls, collective)) < 2:
+    if len(alike := list(grouped(calls, collective).values())) < 2:
         return None
     most, *rest = sorted(alike, key=lambda events: -len(events))
     odd = [event for events in rest for event in events]

@@ -110,8 +110,22 @@ class _Evidence:
         self._pods = [event for event in pods if one_each and "number" in event.fields]
 
     def apply(self) -> None:
+        """A process whose rank belies its name shows that the names are not in the ranks' order."""
+        named = [event for event in self._events if "child" in event.labels]
+        if any(self.rank_of(event) not in (None, self._by_name(event)) for event in named):
+            for event in named:
+                del event.labels["child"]
         for event in self._events:
             event.rank = self.rank_of(event)
+
+    def _firsts(self, event: Event) -> set[int]:
+        """The ranks with which its node may start."""
+        elsewhere = self.offsets.get(None, {0}) if self._one_node else set()
+        return self.offsets.get(event.source) or elsewhere
+
+    def _by_name(self, event: Event) -> int | None:
+        offsets = self._firsts(event)
+        return int(event.labels["child"]) - 1 + min(offsets) if len(offsets) == 1 else None
 
     def rank_of(self, event: Event) -> int | None:
         # A launcher's line is about the process that it names, not about the one that prints it.
@@ -120,8 +134,7 @@ class _Evidence:
         named = about and {"rank", "local", "task", "pid"} & fields.keys()
         own = not (named or fields.get("launcher") == "slurm")
         who = self._by_file.get(event.file, {}) | event.labels | fields if own else fields
-        elsewhere = self.offsets.get(None, {0}) if self._one_node else set()
-        offsets = self.offsets.get(event.source) or elsewhere
+        offsets = self._firsts(event)
         if "rank" in who:
             rank, teed = int(who["rank"]), len(offsets) == 1 and RE.tee_rank.search(event.text)
             return rank + min(offsets) if teed and rank < min(offsets) else rank
@@ -147,6 +160,8 @@ class _Evidence:
             return int(who["index"]) if is_world(group) else None
         if "said" in who:  # below its node's first rank, it is a local one
             return int(who["said"]) if int(who["said"]) >= min(offsets, default=0) else None
+        if "child" in event.labels:
+            return self._by_name(event)
         gpu = RE.gpu.search(event.message) if event.source in self._one_gpu_each else None
         return int(gpu[1]) + min(offsets) if gpu and len(offsets) == 1 else None
 
@@ -264,15 +279,15 @@ def _read_children(events: list[Event], stated: int) -> None:
     So the numbers give ranks only if they start there, and one process was in a collective.
     A line with torch's prefix may be the parent's, which is then a rank itself.
     """
-    named = [event for event in events if event.raised and "child" in event.labels]
+    labelled = [event for event in events if "child" in event.labels]
+    named = [event for event in labelled if event.raised]
     numbers = {int(number) for event in named for number in event.labels["child"].split()}
     counted = min(numbers, default=0) == 1 and max(numbers) <= (stated or _MOST_PER_NODE)
     alone = len({e.source for e in named}) == 1 and not any("rank" in e.labels for e in events)
     are_ranks = counted and alone and any(event.broken for event in named)
-    for event in named:
-        child = event.labels.pop("child")
-        if are_ranks and child.isdecimal() and not event.tangled:
-            event.labels = {"local": str(int(child) - 1), "child": child} | event.labels
+    for event in labelled:
+        if event.tangled or not (are_ranks and event.raised and event.labels["child"].isdecimal()):
+            del event.labels["child"]
 
 
 def _most_per_node(events: list[Event]) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from rankbyrank.diagnose.logs.events import Event
+from rankbyrank.diagnose.logs.events import Event, grouped
 from rankbyrank.diagnose.logs.job import Job, first_calls, ranks_of
 from rankbyrank.diagnose.logs.rules import RE, say
 from rankbyrank.diagnose.logs.writing import name
@@ -49,23 +49,19 @@ def traced(job: Job) -> list[Event]:
     return [e for e in by_rank(job) if e.place or (e.call and "op" not in e.fields)]
 
 
-def grouped(events: Iterable[Event], key: Callable[[Event], str]) -> list[list[Event]]:
-    """In the order of their first events."""
-    alike: dict[str, list[Event]] = {}
-    for event in events:
-        alike.setdefault(key(event), []).append(event)
-    return list(alike.values())
+def rarest_first(events: Iterable[Event], key: Callable[[Event], str]) -> list[list[Event]]:
+    return sorted(grouped(events, key).values(), key=len)
 
 
 def worth_listing(groups: list[list[Event]]) -> list[list[Event]]:
     """The rarest few, and then the commonest."""
-    *rest, most = sorted(groups, key=len)
+    *rest, most = groups
     return [*rest[: _MOST_LISTED - 1], most]
 
 
 def whereabouts(job: Job) -> tuple[str, list[Event]]:
     """A sentence and its evidence, if the ranks were in several places."""
-    if len(groups := grouped(traced(job), site)) < 2:
+    if len(groups := rarest_first(traced(job), site)) < 2:
         return "", []
     listed = worth_listing(groups)
     places = "; ".join(f"{name(ranks_of(group))} in {site(group[0])}" for group in listed)

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from rankbyrank.diagnose.logs import lines
 from rankbyrank.diagnose.logs.departure import speaker, tail
-from rankbyrank.diagnose.logs.events import Event
+from rankbyrank.diagnose.logs.events import Event, grouped
 from rankbyrank.diagnose.logs.job import Job, ranks_of
 from rankbyrank.diagnose.logs.rules import RE, Index
-from rankbyrank.diagnose.logs.sites import grouped
 
 _LEAST_COUNT = 3  # steps or epochs below this would fit two sizes by chance
 _FEWER = 0.9  # of the others' samples. Nearer to those, they may make as many batches
@@ -43,7 +42,7 @@ def short(job: Job, waiting: list[int], index: Index) -> list[Event]:
     records = (record for record in job.records if RE.tally.search(record.tail))
     said = [replace(e, rank=speaker(e)) for r in records for e in tail(job, r, index, RE.tally)]
     said = [event for event in said if event.rank is not None]
-    for alike in grouped(said, lambda event: lines.letters(event.message)):
+    for alike in grouped(said, lambda event: lines.letters(event.message)).values():
         counts = {(event.rank, _tally(event)): event for event in alike}
         least, *rest = sorted(counts.values(), key=_tally)
         if len(counts) != len(ranks_of(alike)) or len(counts) < job.size.world:

@@ -5,7 +5,7 @@ Its timer may run out in a job that goes on, so it is no timeout that other erro
 
 from rankbyrank.diagnose.logs.job import Job, ranks_of
 from rankbyrank.diagnose.logs.rules import say
-from rankbyrank.diagnose.logs.sites import Hang, grouped, worth_listing
+from rankbyrank.diagnose.logs.sites import Hang, rarest_first, worth_listing
 from rankbyrank.diagnose.logs.writing import name
 
 
@@ -14,7 +14,7 @@ def ran_out(job: Job) -> Hang | None:
     if not timers:
         return None
     last = {event.rank: event for event in timers}.values()
-    *rest, most = groups = sorted(grouped(last, lambda event: event.place), key=len)
+    *rest, most = groups = rarest_first(last, lambda event: event.place)
     odd = [event for group in rest for event in group]
     whole = len(ranks_of(timers)) >= job.size.world and all(event.place for event in last)
     ranks = ranks_of(odd) if whole and len(odd) < len(most) else []

@@ -11,10 +11,15 @@ from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_f
 
 # Once a task has failed, srun cancels its own step, and launchers stop the rest with their workers.
 _CLEARING_UP = ("job_cancelled", "terminated", "dataloader_worker_died")
+_LEFT = say("left_cause"), say("left_advice")
+
+
+def _stuck(job: Job) -> list[Event]:
+    return [e for e in job.events if e.role in ("wait", "lost") and e.doubt < Doubt.HANDLED]
 
 
 def left_early(job: Job, index: Index) -> Finding | None:
-    victims = [e for e in job.events if e.role in ("wait", "lost") and e.doubt < Doubt.HANDLED]
+    victims = _stuck(job)
     if not victims or blame.outlasted(victims):
         return None
     clean = departure.exited_well(job, ranks_of(victims))
@@ -26,21 +31,19 @@ def left_early(job: Job, index: Index) -> Finding | None:
     summary = say(key, who=title(name(ranks)), others=name(ranks_of(victims), "the others"))
     shown = [*departure.last_lines(job, ranks[0], index), *clean[:2], *victims[:2]]
     shown += failures(job.events)
-    words = say("left_cause"), say("left_advice")
-    return compose(summary, victims[0].entry, ranks, shown, index, *words)
+    return compose(summary, victims[0].entry, ranks, shown, index, *_LEFT)
 
 
 def ran_short(job: Job, index: Index) -> Finding | None:
     """For when nothing else points to a rank, and only victims have failed."""
-    victims = [e for e in job.events if e.role in ("wait", "lost") and e.doubt < Doubt.HANDLED]
+    victims = _stuck(job)
     waiting, exits = ranks_of(victims), departure.likely(job, "exit")
     only_victims = waiting and all(event.rank in waiting for event in (*victims, *exits))
     if not (counts := tallies.short(job, waiting, index) if only_victims else []):
         return None
     ranks = ranks_of(counts[:1])
     summary = say("short", who=title(name(ranks)), others=name(waiting))
-    words = say("left_cause"), say("left_advice")
-    return compose(summary, "uneven_batches", ranks, [*counts, *victims[:2]], index, *words)
+    return compose(summary, "uneven_batches", ranks, [*counts, *victims[:2]], index, *_LEFT)
 
 
 def departed(job: Job, index: Index) -> Finding:
