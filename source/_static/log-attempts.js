@@ -76,6 +76,14 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
 
   const picksUp = ({ restart: [line, before], resumed, progress }) => line && line <= resumed && progress - before >= 2;
 
+  function lastStep(records) {
+    if (records.some((record) => record.finish || record.completed || ranToEnd(record))) return null;
+    const ends = records.filter(({ progress }) => progress >= 2).map((record) => [record.name, tools.lastRows(record).findLast(({ text }) => text.trim())]);
+    if (!ends.length || !ends.every(([, row]) => row && tools.RE.progress.test(row.text) && !tools.RE.sums_up.test(row.text))) return null;
+    const [[file, { number, text }]] = ends;
+    return { file, line: number, text: tools.quote(text) };
+  }
+
   function ranToEnd(record) {
     if (record.progress < 2) return false;
     const { progress, not_count: notCount, out_of: outOf } = tools.RE;
@@ -128,5 +136,5 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
     return fits || likely.some((e) => is("lost", "symptom")(e) || (e.role === "wait" && isUncaught(e))) ? errors : [];
   }
 
-  return { lastStart, picksUp, ranToEnd, unsurvived, overtaken };
+  return { lastStart, picksUp, lastStep, ranToEnd, unsurvived, overtaken };
 };

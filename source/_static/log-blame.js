@@ -12,7 +12,7 @@ window.rbrLogBlame = (tools, jobs) => {
     const seen = anywhere.length ? anywhere : exitsAmong(job.events.filter(isHere), lead, count);
     const [waited, rows] = [job.events.filter(is("wait", "lost")), job.launched.filter((e) => isHere(e) && e.fields.rank)];
     const wholeNode = waited.length && !waited.some(isHere) && ranksOf(rows).length === count;
-    const found = seen.length ? seen : wholeNode ? rows : onlyNode(job, isHere, count);
+    const found = [seen, wholeNode ? rows : [], onlyNode(job, isHere, count)].find((each) => each.length) ?? pastLastGpu(job, lead, isHere, count);
     const victims = new Set(ranksOf(waited));
     return found.some(({ rank }) => victims.has(rank)) ? [] : found;
   }
@@ -21,6 +21,16 @@ window.rbrLogBlame = (tools, jobs) => {
     const [here, failed] = [job.nodes.filter(isHere), new Set(job.events.filter(is("cause")).map(source))];
     if (here.length !== 1 || job.nodes.length < 2 || failed.size !== 1 || +here[0].fields.each !== count) return [];
     return Array.from({ length: count }, (_, n) => ({ ...here[0], rank: here[0].fields.number * count + n }));
+  }
+
+  const processes = (events) => new Set(events.filter((e) => e.fields.pid).map((e) => `${source(e)}\n${e.fields.pid}`));
+
+  function pastLastGpu(job, lead, isHere, count) {
+    const here = job.launched.filter(isHere);
+    const [first, other] = jobs.failures(here).filter(({ rank }) => rank !== null);
+    if (lead.entry !== "invalid_device" || !first || other) return [];
+    const fits = first.fields.local > 0 && +first.fields.local === processes(here).size - count;
+    return fits ? Array.from({ length: count }, (_, n) => ({ ...first, rank: first.rank + n })) : [];
   }
 
   function exitsAmong(events, lead, count) {
@@ -62,7 +72,6 @@ window.rbrLogBlame = (tools, jobs) => {
   const outlasted = (victims) => victims.every((event) => event.role === "wait" && RE.gloo.test(event.text));
 
   function leftEarly(job, victims) {
-    const processes = (events) => new Set(events.filter((e) => e.fields.pid).map((e) => `${source(e)}\n${e.fields.pid}`));
     const rows = job.launched.filter(({ fields }) => fields.rank && fields.local);
     const failed = jobs.failures(job.launched);
     const whole = processes([...failed, ...rows]).size === processes(rows).size;

@@ -170,7 +170,7 @@ window.rbrLogJob = (tools) => {
     const [ending, stop, exit, wait] = ["ending", "stop", "exit", "wait"].map((role) => first(role));
     const [trouble, gone] = [first("wait", "symptom"), first("wait", "lost")];
     const timedOut = new Map(events.filter((e) => e.role === "wait" && e.rank !== null).reverse().map((e) => [e.rank, e]));
-    const sweptUp = earliest(events.filter((e) => e.fields.launcher === "lightning"));
+    const sweptUp = earliest(events.filter((e) => ["lightning", "sglang"].includes(e.fields.launcher)));
     const own = new Map(events.filter((e) => e.doubt < HANDLED).reverse().map((e) => [`${e.role} ${e.file}`, e]));
     const outOfMemory = events.some((e) => e.entry === "exit_code_9" && !e.fields.signal);
     const late = new Set([...nextStageOf(events, world), ...inHandlers(events, launched)]);
@@ -240,5 +240,5 @@ window.rbrLogJob = (tools) => {
     return tiers.map(earliest).find(Boolean);
   }
 
-  return { assemble, isSure, withoutConsequences, firstCause, unordered, nextBest, is, before, earliest, ranksOf, ranksBesides, failures, stoppedSome, spawned, isWorld, source, time, origin, bare };
+  return { assemble, lastStep: attempts.lastStep, isSure, withoutConsequences, firstCause, unordered, nextBest, is, before, earliest, ranksOf, ranksBesides, failures, stoppedSome, spawned, isWorld, source, time, origin, bare };
 };

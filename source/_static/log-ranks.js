@@ -87,7 +87,9 @@ window.rbrLogRanks = (tools) => {
   }
 
   function mayBeNodes(events) {
-    if (!events.some((event) => event.entry === "exit_code_9") || events.some((event) => event.labels.rank)) return false;
+    if (events.some((event) => event.labels.rank)) return false;
+    if (events.some((event) => RE.unstarted.test(event.message))) return true;
+    if (!events.some((event) => event.entry === "exit_code_9")) return false;
     const reports = events.map((event) => RE.tasks.exec(event.text)).filter(Boolean);
     const tasks = [...gather(reports, (found) => found[1], (found) => found[2]).values()].map(only);
     return tasks.every((task) => /^\d+$/.test(task)) && tasks.includes("0");
@@ -141,7 +143,7 @@ window.rbrLogRanks = (tools) => {
       highest <= (perNode || MOST_PER_NODE) &&
       new Set(folders).size <= 1;
     const labelsOf = (event) => ({ ...byFile.get(event.file), ...event.labels });
-    const launches = agents.length || events.some((e) => RE.launchers_own.test(e.message));
+    const launches = agents.length || events.some((e) => e.launching || RE.launchers_own.test(e.message));
     const starts = (!roster.length && mayBeNodes(events)) || runsSeveral(events, roster);
     const tasksAreRanks = !launches && !starts && events.map(labelsOf).every(({ task, rank }) => !task || !rank || task === rank);
     const prefixed = events.some((event) => event.role === "wait" && event.labels.rank);

@@ -71,6 +71,7 @@ window.rbrLogReader = (tools) => {
     const readable = role === "cause" && !event.tangled && !event.labels.local && !RE.in_condition.test(event.message);
     const guard = readable && frames.map(({ text, start }) => RE.guarded.exec(text.slice(start))).find(Boolean);
     if (guard) event.labels = { said: guard[1], ...event.labels };
+    event.launching = RE.launcher_script.test(frames[0]?.text ?? "");
     return Object.assign(event, { role, entry, phrase, call, delayed, table: tableOf(lines), context: context.map((l) => [l.number, quote(l.text)]) });
   }
 

@@ -316,6 +316,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (first) warnings.set("an attempt", as("earlier", first));
     if (job.caught.length) warnings.set("an error", as("caught", firstOf(job.caught)));
     const warning = (summary, entry, line) => ({ summary, entry, ranks: [], evidence: [line], cause: "", advice: "" });
+    const step = !warnings.size && jobs.lastStep(records);
+    if (step) warnings.set("a stop", { ...warning(say("stops"), null, step), advice: say("stops_advice") });
     for (const { name: file, warnings: seen, otherJobs } of records) {
       if (otherJobs) warnings.set("a table", warning(say("other_jobs"), null, { file, ...otherJobs }));
       for (const [entry, [line, text]] of seen) {

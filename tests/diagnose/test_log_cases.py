@@ -2,7 +2,7 @@
 
 import pytest
 from log_cases import CASES
-from log_cases.parts import BUG, CLOSED, TORCH, but, label, torchrun, traceback
+from log_cases.parts import BUG, CLOSED, TORCH, but, label, steps, torchrun, traceback
 from log_cases.ray import snippet
 from log_cases.stacks import timeouts
 
@@ -37,6 +37,26 @@ def test_the_order_of_the_files_does_not_matter(name):
     findings = diagnose(dict(reversed(case.files.items()))).findings
     expected = [] if case.quotes is None else [(case.entry, case.ranks)]
     assert [(finding.entry, finding.ranks) for finding in findings[:1]] == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "line"),
+    [
+        ({"out": steps()}, 4),
+        ({"out": steps().replace("\n", "\r\n") + "\r\n"}, 4),
+        ({"out": steps(), "err": "a notice\n"}, 4),
+        ({"out": "epoch 1/3 loss 2.0\nepoch 2/3 loss 1.0\n"}, 2),
+        ({"out": "epoch 2/3 loss 2.0\nepoch 3/3 loss 1.0\n"}, None),
+        ({"out": steps() + "final loss 0.93\n"}, None),
+        ({"out": steps() + "accuracy 0.93\n"}, None),
+        ({"0.out": steps() + "Training finished\n", "1.out": steps()}, None),
+        ({"0.out": steps() + "accuracy 0.93\n", "1.out": steps()}, None),
+    ],
+)
+def test_a_log_that_ends_at_a_step_gets_a_warning(files, line):
+    answer = diagnose(files)
+    warned = [(w.evidence[0].line, "ends at a step" in w.summary) for w in answer.warnings]
+    assert (answer.findings, warned) == ((), [(line, True)] if line else [])
 
 
 def test_one_node_s_log_leaves_no_rank_since_the_peer_may_be_on_another():

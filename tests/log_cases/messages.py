@@ -66,7 +66,7 @@ case(
 )
 
 ENGINE = label("(Worker_TP0 pid=71) ERROR 03-04 10:00:01 [executor.py:62] ", f"    ~~~^^^\n{BUG}")
-case("vLLM's logger is before each line", ENGINE, BUG, says=f"raised {BUG}")
+case("vLLM's logger is before each line", ENGINE, BUG, [0], says=f"raised {BUG}")
 TRUNCATED = (
     "gpu0:7:9 [3] net_socket.cc:1 NCCL WARN NET/Socket : peer 10.1.1.2<4> message truncated : "
 )

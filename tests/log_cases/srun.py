@@ -1,6 +1,6 @@
 """Hangs under srun, which by default lets the other tasks run on when one fails."""
 
-from log_cases.parts import CLOSED, GLOO, case, slurm, steps, traceback
+from log_cases.parts import CLOSED, GLOO, case, label, slurm, steps, traceback
 
 
 def report(tasks, ending="Exited with exit code 1"):
@@ -21,3 +21,26 @@ ALONE = steps() + gloo(GLOO, 0) + report("0") + slurm(what="STEP 77.0")
 case("srun stops the silent task", ALONE + report("1", "Terminated"), ranks=[1], **TIMED_OUT)
 MORE = report("1", "Terminated") + report("2-3", "Terminated")
 case("srun stops other tasks too", ALONE + MORE, **TIMED_OUT)
+
+TASK_EXITS = "srun: error: gpu2: task 1: Exited with exit code 1\n"
+for name, (line, entry) in {
+    "container does not start": ("slurmstepd: error: pyxis: failed to import docker image", None),
+    "image is missing": ("FATAL:   could not open image /img/a.sif: no such file", None),
+    "mount fails": ("FATAL:   container creation failed: mount source /data doesn't exist", None),
+    "program is missing": (
+        "slurmstepd: error: execve(): a: No such file or directory",
+        "slurm_refuses",
+    ),
+    "launcher is missing": ("/bin/bash: line 1: torchrun: command not found", None),
+    "torch is missing": ("/usr/bin/python: No module named torch.distributed.run", None),
+}.items():
+    log = f"1: {line}\n{TASK_EXITS}"
+    case(f"a task's {name}", log, line[-20:], [], entry, says="A process reported")
+UNIMPORTED = label(
+    "1: ",
+    'Traceback (most recent call last):\n  File "/env/bin/torchrun", line 5, in <module>\n'
+    "    from torch.distributed.run import main\nModuleNotFoundError: No module named 'torch'",
+)
+case("a task's launcher raises", UNIMPORTED + TASK_EXITS, "No module", says="A process raised")
+OWN_IMPORT = UNIMPORTED.replace("/env/bin/torchrun", "/work/fit.py")
+case("a task's script raises the same", OWN_IMPORT + TASK_EXITS, "No module", [1])

@@ -52,3 +52,9 @@ case(
     [1],
 )
 case("all may have logged it", TRIES + traceback(BUG, 1) + torchrun(1), BUG, says="Several")
+
+NO_SUCH_GPU = traceback("RuntimeError: CUDA error: invalid device ordinal")
+ORDINAL = {"quotes": "ordinal", "entry": "invalid_device"}
+case("the last two ranks have no GPU", 2 * NO_SUCH_GPU + torchrun(2), ranks=[2, 3], **ORDINAL)
+case("and on the second node", 2 * NO_SUCH_GPU + torchrun(6), ranks=[6, 7], **ORDINAL)
+case("the two with no GPU are not the last", 2 * NO_SUCH_GPU + torchrun(1), **ORDINAL)

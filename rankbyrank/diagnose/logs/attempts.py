@@ -1,10 +1,11 @@
 """Finds where a log's last attempt starts, and which errors the job got over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rankbyrank.diagnose.finding import Evidence
 from rankbyrank.diagnose.logs.events import LAUNCHES, Doubt, Event, Record
-from rankbyrank.diagnose.logs.lines import letters
+from rankbyrank.diagnose.logs.lines import letters, quote
 from rankbyrank.diagnose.logs.rules import RE
 
 _PAUSE = 60  # seconds: a launch that comes sooner after a failure is taken for a script's
@@ -41,6 +42,19 @@ def ran_to_end(record: Record) -> bool:
     last = next((row for _, row in reversed(record.last_rows()) if RE.progress.search(row)), "")
     totals = RE.out_of.findall(RE.not_count.sub("", last))
     return bool(record.finish or (totals and all(int(a) == int(b) > 1 for a, b in totals)))
+
+
+def last_step(records: Sequence[Record]) -> Evidence | None:
+    """If each log that has steps ends at one, and nothing says that it was to be the last."""
+    if any(record.finish or record.completed or ran_to_end(record) for record in records):
+        return None
+    ends = []
+    for record in (record for record in records if record.progress >= 2):
+        number, row = next((e for e in reversed(record.last_rows()) if e[1].strip()), (0, ""))
+        if not RE.progress.search(row) or RE.sums_up.search(row):
+            return None
+        ends.append(Evidence(record.name, number, quote(row)))
+    return ends[0] if ends else None
 
 
 def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:

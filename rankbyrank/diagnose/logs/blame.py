@@ -23,6 +23,7 @@ def exits(job: Job, lead: Event, count: int) -> list[Event]:
     here = [event for event in job.events if event.source == lead.source]
     seen = _exits(job.events, lead, count) or _exits(here, lead, count)
     seen = seen or _whole_node(job, lead, count) or _only_node(job, lead, count)
+    seen = seen or _past_last_gpu(job, lead, count)
     victims = ranks_of(event for event in job.events if event.role in ("wait", "lost"))
     return seen if set(victims).isdisjoint(ranks_of(seen)) else []  # they may be in other files
 
@@ -42,6 +43,16 @@ def _only_node(job: Job, lead: Event, count: int) -> list[Event]:
         return []
     each, number = int(here[0].fields["each"]), int(here[0].fields["number"])
     return [replace(here[0], rank=number * each + n) for n in range(each) if count == each]
+
+
+def _past_last_gpu(job: Job, lead: Event, count: int) -> list[Event]:
+    """A node's last ranks have no GPU. torchrun stops some of them before it sees them exit."""
+    here = [event for event in job.launched if event.source == lead.source]
+    first = [event for event in failures(here) if event.rank is not None]
+    if lead.entry != "invalid_device" or len(first) != 1:
+        return []
+    fits = 0 < int(first[0].fields["local"]) == len(_processes(here)) - count
+    return [replace(first[0], rank=ranks_of(first)[0] + n) for n in range(count) if fits]
 
 
 def _exits(events: list[Event], lead: Event, count: int) -> list[Event]:

@@ -48,6 +48,7 @@ class Event:
     call: str = ""  # the collective that it came from, or a library's function that runs some
     delayed: bool = False  # a loader's worker works ahead, so the job stops some steps later
     threaded: bool = False  # it ended a thread other than the main one
+    launching: bool = False  # it ended a launcher, such as torchrun, and no rank
     tangled: bool = False  # its traceback's lines alternate with another's
     relayed: bool = False  # it may be another rank's, and the line that would say so is cut off
     table: tuple[str, ...] = ()  # a value for each rank, if the message lists them

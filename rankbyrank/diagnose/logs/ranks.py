@@ -95,7 +95,7 @@ class _Evidence:
             and len({name.split("attempt_")[0] for name in by_file if "attempt_" in name}) <= 1
         )
         # A task that prints another rank's prefix runs a launcher, or is one of several steps.
-        launches = agents or any(RE.launchers_own.search(e.message) for e in events)
+        launches = agents or any(e.launching or RE.launchers_own.search(e.message) for e in events)
         self._tasks_are_ranks = not launches and all(
             who["task"] == who["rank"]
             for e in events
@@ -186,9 +186,14 @@ def _spread(events: list[Event]) -> set[object]:
 def _may_be_nodes(events: list[Event]) -> bool:
     """Slurm says that a task is out of memory when a child of it was killed.
 
-    So one that is alone on its node may have started the ranks, and not be one.
+    So one that is alone on its node may have started the ranks, and not be one. Nor need one be
+    whose program never ran.
     """
-    if all(e.entry != "exit_code_9" for e in events) or any("rank" in e.labels for e in events):
+    if any("rank" in event.labels for event in events):
+        return False
+    if any(RE.unstarted.search(event.message) for event in events):
+        return True
+    if all(event.entry != "exit_code_9" for event in events):
         return False
     reports = {found.groups() for event in events if (found := RE.tasks.search(event.text))}
     hosts, tasks = {host for host, _ in reports}, {task for _, task in reports}

@@ -224,6 +224,7 @@ def explain(raised: Raised, meant: Meaning) -> Event:
     event = raised.event
     event.role, event.entry, event.phrase = meant.role, meant.entry, meant.phrase
     event.call, event.delayed = meant.call, meant.delayed
+    event.launching = any(RE.launcher_script.search(line) for _, line, _ in raised.frames[:1])
     if meant.delayed:
         event.doubt = Doubt.LOGGED
     known = [(n, line, DATA["roles"].get(p.entry)) for n, line, p in raised.lines[1:] if p]

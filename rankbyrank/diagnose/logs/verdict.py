@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rankbyrank.diagnose.finding import Evidence, Finding
 from rankbyrank.diagnose.logs import (
+    attempts,
     causes,
     departure,
     echoes,
@@ -37,6 +38,8 @@ def warnings(job: Job, index: Index) -> tuple[Finding, ...]:
         found["an attempt"] = _as("earlier", first)
     if job.caught:
         found["an error"] = _as("caught", _first_of(job, job.caught, index))
+    if not found and (step := attempts.last_step(job.records)):
+        found["a stop"] = Finding(say("stops"), evidence=(step,), advice=say("stops_advice"))
     for record in job.records:
         if record.other_jobs:
             row = Evidence(record.name, *record.other_jobs)
