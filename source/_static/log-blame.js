@@ -69,6 +69,22 @@ window.rbrLogBlame = (tools, jobs) => {
     return (job.sized || rest.every((rank) => job.filed.has(rank))) && victims.length && rest.length === 1 ? rest : [];
   }
 
+  const closedBy = (job, stop) => processes(job.launched.filter((e) => e.role === "closed" && source(e) === source(stop))).size;
+
+  function lostOneNode(job, stops) {
+    const [lost, node] = [job.events.filter(is("lost")), source(stops[0])];
+    const alone = stops.every((e) => e.entry === "terminated" && source(e) === node && e.rank === null);
+    return alone && lost.every((e) => source(e) !== node && before(stops[0], e)) && closedBy(job, stops[0]) ? lost : [];
+  }
+
+  function lastNode(job, stop, victims) {
+    const each = closedBy(job, stop);
+    if (!job.stated || job.world % each) return [];
+    const heard = new Set(ranksOf(victims).map((rank) => Math.floor(rank / each)));
+    const rest = [...Array(job.world).keys()].filter((rank) => !heard.has(Math.floor(rank / each)));
+    return rest.length === each ? rest : [];
+  }
+
   const outlasted = (victims) => victims.every((event) => event.role === "wait" && RE.gloo.test(event.text));
 
   function leftEarly(job, victims) {
@@ -165,5 +181,5 @@ window.rbrLogBlame = (tools, jobs) => {
   const reason = (job, lead) =>
     DATA.reasons[lead.entry] && [...survivedBefore(job, lead), ...job.events.filter(isReport)].find((e) => DATA.reasons[lead.entry].includes(e.entry));
 
-  return { byCulprit, skipped, stalled, deadThread, stray, reason, exits, firstOut, filteredOut, leftOver, outlasted, leftEarly, compares, outOfStep, outvoted, named };
+  return { byCulprit, skipped, stalled, deadThread, stray, reason, exits, firstOut, filteredOut, leftOver, lostOneNode, lastNode, outlasted, leftEarly, compares, outOfStep, outvoted, named };
 };

@@ -148,6 +148,15 @@ window.rbrLogJob = (tools) => {
     return new Set(errors.filter((event) => ends.get(event.file) < event.line));
   }
 
+  function afterRestart(events) {
+    const [end] = failures(events);
+    if (!end || end.rank === null) return [];
+    const raised = events.filter((e) => e.raised && tools.prefixed(e) && source(e) === source(end));
+    const failed = raised.some((e) => e.rank === end.rank && e.role === "symptom" && e.line < end.line);
+    const later = raised.filter((event) => event.line > end.line);
+    return failed && ranksOf(later).includes(end.rank) ? later : [];
+  }
+
   function inHandlers(events, launched) {
     const [kill] = failures(events);
     const stop = kill && earliest(launched.filter((e) => e.role === "closed" && source(e) === source(kill)));
@@ -173,7 +182,7 @@ window.rbrLogJob = (tools) => {
     const sweptUp = earliest(events.filter((e) => ["lightning", "sglang"].includes(e.fields.launcher)));
     const own = new Map(events.filter((e) => e.doubt < HANDLED).reverse().map((e) => [`${e.role} ${e.file}`, e]));
     const outOfMemory = events.some((e) => e.entry === "exit_code_9" && !e.fields.signal);
-    const late = new Set([...nextStageOf(events, world), ...inHandlers(events, launched)]);
+    const late = new Set([...nextStageOf(events, world), ...inHandlers(events, launched), ...afterRestart(events)]);
     const quoted = earliest(events.filter((e) => e.raised && e.labels.local));
     const errors = events.filter((e) => e.role === "cause" && e.raised && timedOut.has(e.rank));
     const kind = (event) => event.entry || origin(event);

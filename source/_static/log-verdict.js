@@ -169,10 +169,14 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
 
   function fromEnding(job, same) {
     const host = same.find(({ fields }) => fields.host)?.fields.host;
+    const lost = blame.lostOneNode(job, same);
     let [summary, ranks, cause] = [say(same[0].entry), [], ""];
     if (host) {
       ranks = ranksOf(job.roster.filter((each) => each.host === host));
       summary = say("failed_node", { host }) + (ranks.length ? say("on_node", { who: name(ranks) }) : "");
+    } else if (lost.length) {
+      ranks = blame.lastNode(job, same[0], lost);
+      summary = say("node_stopped") + (ranks.length ? say("on_node", { who: name(ranks) }) : "") + whatFollowed(lost);
     } else if (same[0].entry === "terminated" && same.every(({ rank }) => rank === same[0].rank)) {
       if (jobs.stoppedSome(job)) ranks = ranksOf(same);
       if (ranks.length) summary = say("one_stopped", { who: name(ranks) });

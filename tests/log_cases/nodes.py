@@ -1,7 +1,7 @@
 """Jobs of several nodes or files, in which a local number must not pass for a rank."""
 
 # ruff: noqa: E501
-from log_cases.parts import BUG, CLOSED, GLOO, case, label, steps, torchrun, traceback
+from log_cases.parts import AGENT, BUG, CLOSED, GLOO, case, label, steps, torchrun, traceback
 
 SPAWNED = "-- Process 1 terminated with the following error:\n" + traceback(BUG, top="_wrap")
 for notice in (
@@ -217,3 +217,19 @@ case(
     BUG,
     [3, 4, 5],
 )
+
+TOLD = f"W{AGENT}Received 15 death signal, shutting down workers\n" + "".join(
+    f"W{AGENT}Sending process {pid} closing signal SIGTERM\n" for pid in (500, 501)
+)
+ONE_NODE = {"quotes": "death signal", "entry": "terminated"}
+
+
+def drained(world, *victims):
+    lost = "".join(label(f"{rank // 2}: ", traceback(CLOSED, rank)) for rank in victims)
+    return f"0: world size {world}\n" + label("1: ", TOLD) + lost
+
+
+case("one node is told to stop", drained(4, 1), ranks=[2, 3], says="Then rank 1 lost", **ONE_NODE)
+case("each other node has a victim", drained(6, 0, 5), ranks=[2, 3], **ONE_NODE)
+case("a third node says nothing", drained(6, 0), says="one node's launcher", **ONE_NODE)
+case("both nodes are told", drained(4, 1) + label("0: ", TOLD), says="told the job", **ONE_NODE)

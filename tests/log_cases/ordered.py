@@ -91,3 +91,10 @@ case(
     {"job.out": traceback(BUG) + torchrun(0), "rank_0.log": traceback(GLOO, 0)},
     BUG,
 )
+
+CUDNN = "RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"
+BUSY = "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"
+FIRST_TRY = steps() + traceback(CUDNN, 1) + torchrun(1, table=False)
+RETRIED = FIRST_TRY + traceback(BUSY, 1) + torchrun(1, second=30)
+case("torchrun's next try fails at once", RETRIED, CUDNN, [1], "cuda_library_error")
+case("another rank's error is only late", FIRST_TRY + traceback(BUG, 2), BUG, [2])

@@ -117,6 +117,28 @@ def left_over(job: Job, victims: list[Event]) -> list[int]:
     return rest if known and victims and len(rest) == 1 else []
 
 
+def lost_one_node(job: Job, stops: list[Event]) -> list[Event]:
+    """The victims on other nodes, if one launcher alone was told to stop, and they came after."""
+    lost = [event for event in job.events if event.role == "lost"]
+    node = stops[0].source
+    alone = all(e.entry == "terminated" and e.source == node and e.rank is None for e in stops)
+    after = all(event.source != node and stops[0].before(event) for event in lost)
+    return lost if alone and after and _closed(job, stops[0]) else []
+
+
+def last_node(job: Job, stop: Event, victims: list[Event]) -> list[int]:
+    """The ranks that a launcher stopped, if every other node of that size has a victim."""
+    each = len(_closed(job, stop))
+    nodes, uneven = divmod(job.size.world, each)
+    rest = set(range(nodes)) - {rank // each for rank in ranks_of(victims)}
+    fits = job.size.stated and not uneven and len(rest) == 1
+    return [min(rest) * each + local for local in range(each) if fits]
+
+
+def _closed(job: Job, stop: Event) -> set[object]:
+    return _processes([e for e in job.launched if e.role == "closed" and e.source == stop.source])
+
+
 def outlasted(victims: list[Event]) -> bool:
     """gloo notices at once that a rank has gone, so a timeout is a wait for one that is alive."""
     return all(event.role == "wait" and RE.gloo.search(event.text) for event in victims)

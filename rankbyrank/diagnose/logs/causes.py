@@ -30,7 +30,7 @@ def without_consequences(job: Job) -> list[Event]:
     out_of_memory = any(e.entry == "exit_code_9" and "signal" not in e.fields for e in events)
     swept_up = earliest(e for e in events if e.fields.get("launcher") in ("lightning", "sglang"))
     cancelled = ending is not None and ending.entry == "job_cancelled"
-    late = _next_stage(events, job.size.world) | _in_handlers(job)
+    late = _next_stage(events, job.size.world) | _in_handlers(job) | _after_restart(events)
     quoted = earliest(e for e in events if e.raised and "local" in e.labels)
     errors = [e for e in events if e.role == "cause" and e.raised and e.rank in timed_out]
     errors = [e for e in errors if e.rank is not None and timed_out[e.rank].before(e)]
@@ -105,6 +105,19 @@ def _next_stage(events: list[Event], world: int) -> set[int]:
     ends = {event.file: event for event in exits}
     errors = [e for e in events if e.role == "cause" and e.raised and e.place and not e.labels]
     return {id(e) for e in errors if e.file in ends and ends[e.file].before(e)}
+
+
+def _after_restart(events: list[Event]) -> set[int]:
+    """The ids of errors in torchrun's next tries, if the first ended in only a general message.
+
+    It shows that it tried again when a rank whose end it has reported raises once more.
+    """
+    if not (end := next(iter(failures(events)), None)) or end.rank is None:
+        return set()
+    raised = [e for e in events if e.raised and e.prefixed and e.source == end.source]
+    failed = any(e.rank == end.rank and e.role == "symptom" and e.line < end.line for e in raised)
+    later = [event for event in raised if event.line > end.line]
+    return {id(event) for event in later} if failed and end.rank in ranks_of(later) else set()
 
 
 def _in_handlers(job: Job) -> set[int]:

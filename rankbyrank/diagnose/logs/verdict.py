@@ -5,6 +5,7 @@ from dataclasses import replace
 from rankbyrank.diagnose.finding import Evidence, Finding
 from rankbyrank.diagnose.logs import (
     attempts,
+    blame,
     causes,
     departure,
     echoes,
@@ -17,7 +18,7 @@ from rankbyrank.diagnose.logs.events import Doubt, Event
 from rankbyrank.diagnose.logs.job import Job, earliest, ranks_of, stopped_some
 from rankbyrank.diagnose.logs.rules import Index, say
 from rankbyrank.diagnose.logs.unexplained import departed, left_early, ran_short
-from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title
+from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title, what_followed
 
 _MOST_FINDINGS = 3
 
@@ -108,6 +109,10 @@ def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:
     if host := next((event.fields["host"] for event in same if "host" in event.fields), ""):
         ranks = sorted({each.rank for each in job.size.roster if each.host == host})
         summary = say("failed_node", host=host) + (say("on_node", who=name(ranks)) if ranks else "")
+    elif lost := blame.lost_one_node(job, same):
+        ranks = blame.last_node(job, same[0], lost)
+        summary = say("node_stopped") + (say("on_node", who=name(ranks)) if ranks else "")
+        summary += what_followed(lost)
     elif same[0].entry == "terminated" and len({e.rank for e in same}) == 1:
         ranks = ranks_of(same) if stopped_some(job) else []
         summary = say("one_stopped", who=name(ranks)) if ranks else summary
