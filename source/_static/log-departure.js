@@ -102,6 +102,20 @@ window.rbrLogDeparture = (tools, jobs) => {
     return firstUnusual([...last.values()].filter(givesReason), said, ranks);
   }
 
+  function stoppedEarly(job) {
+    if (!victimsOf(job).length || !jobs.spawned(job) || likely(job, "exit").length) return null;
+    const said = tails(job);
+    const at = said.findLastIndex(({ message }) => RE.stops_early.test(message));
+    return at >= 0 && !said.slice(at + MOST_AFTER).some(is("progress")) ? said[at] : null;
+  }
+
+  function headingsIn(said, lost, gone) {
+    const copies = said.reduce((counts, { message }) => counts.set(message, (counts.get(message) ?? 0) + 1), new Map());
+    const count = lost.reduce((sum, event) => sum + event.copies, 0);
+    const caught = (count === 1 && lost[0].doubt === LOGGED && lost[0].notice) || "";
+    return ({ message }) => (Math.max(gone, 1) < copies.get(message) && copies.get(message) <= count) || caught.includes(message);
+  }
+
   function exitMessage(said) {
     const [firstStep, style] = [said.find(is("progress"))?.line, ({ message }) => tools.letters(message)];
     const bare = (event) => event.text === event.message && !RE.attributed.test(event.text);
@@ -116,12 +130,14 @@ window.rbrLogDeparture = (tools, jobs) => {
     const victims = new Set(ranksOf(likely(job, "lost")));
     const failures = new Map(job.events.filter((e) => e.doubt < HANDLED).map((e) => [e.file, e.line]).reverse());
     const byExit = gone.length === 1 && exits.every(({ fields }) => fields.code === "1");
+    const lost = victimsOf(job).filter(({ raised }) => raised);
     let passed;
     for (const record of job.records) {
       const tail = tailOf(job, record);
       own.push(...tail.filter((event) => gone.length === 1 && event.rank === gone[0]).slice(-1));
       const failure = failures.get(record.name) ?? Infinity;
-      const earlier = tail.filter((e) => e.line < failure && (e.rank === null || gone.length !== 1));
+      const heads = headingsIn(tail, lost.filter(({ file }) => file === record.name), gone.length);
+      const earlier = tail.filter((e) => e.line < failure && (e.rank === null ? !heads(e) : gone.length !== 1));
       if (byExit) passed ??= exitMessage(earlier);
       closing.push(earlier.filter((e) => !victims.has(e.rank)).slice(-2));
       quitting.push(...[...new Map(tail.filter((e) => gone.includes(e.rank)).map((e) => [e.rank, e])).values()].filter(quits));
@@ -180,5 +196,5 @@ window.rbrLogDeparture = (tools, jobs) => {
     return Object.assign(event, { rank: job.rankOf(event) });
   }
 
-  return { lastLines, exitedWell, doneAlone, mishap, parting, tails, speaker, echoed, numbered, logged, printed, likely, victimsOf };
+  return { stoppedEarly, lastLines, exitedWell, doneAlone, mishap, parting, tails, speaker, echoed, numbered, logged, printed, likely, victimsOf };
 };

@@ -107,12 +107,24 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     const [most] = groupBy(named, (event) => event.call).sort((a, b) => b.length - a.length);
     const lines = new Set(most.map((event) => event.place));
     const odd = calls.filter((event) => event.call !== most[0].call && (event.call || !lines.has(event.place)));
+    if (!odd.length && calls.every(({ place }) => place)) return atAnotherLine(calls);
     if (odd.length >= most.length && (calls.length === 2 || calls.every(is("wait")))) {
       const [places, shown] = whereabouts(job);
       return hang(say("scattered") + places, "gloo_timeout", [], shown, "odd_cause");
     }
     if (!odd.length || odd.length >= most.length) return null;
-    const words = { who: title(name(ranksOf(odd))), others: name(ranksOf(most)), odd: odd[0].call || site(odd[0]), call: most[0].call };
+    return inOtherCall(odd, most, odd[0].call || site(odd[0]), most[0].call);
+  }
+
+  function atAnotherLine(calls) {
+    const groups = rarestFirst(calls, ({ place }) => place);
+    const [odd, most] = [groups.slice(0, -1).flat(), groups.at(-1)];
+    const noneLate = odd.every(is("wait")) && most.every(is(most[0].role));
+    return noneLate && odd.length && odd.length < most.length ? inOtherCall(odd, most, site(odd[0]), site(most[0])) : null;
+  }
+
+  function inOtherCall(odd, most, theirs, usual) {
+    const words = { who: title(name(ranksOf(odd))), others: name(ranksOf(most)), odd: theirs, call: usual };
     return hang(say("other_call", words), "gloo_timeout", ranksOf(odd), [...odd.slice(0, 3), ...most.slice(0, 2)], "odd_cause");
   }
 

@@ -222,13 +222,18 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
 
   function departed(job) {
     const left = departure.printed(job);
-    if (!left?.telling) return deadWorker(job) ?? ranShort(job) ?? unknown(job, left?.line);
+    if (!left?.telling) return deadWorker(job) ?? ranShort(job) ?? stoppedEarly(job) ?? unknown(job, left?.line);
     const { line, ranks } = left;
     const [victims, exits] = [departure.victimsOf(job), departure.likely(job, "exit")];
     const summary = say(String(ranks) === String(line.rank) ? "last_words" : "left_after", { who: title(name(ranks)), message: brief(line) });
     const shown = [line].concat(exits.find((event) => ranks.includes(event.rank)) ?? exits.slice(0, 1), victims.slice(0, 1));
     const found = finding(summary + whatFollowed(victims), line.entry || victims[0]?.entry, ranks, shown, "", say("last_words_advice"));
     return line.entry ? found : { ...found, cause: "" };
+  }
+
+  function stoppedEarly(job) {
+    const [line, victims] = [departure.stoppedEarly(job), departure.victimsOf(job)];
+    return line && finding(say("early", { message: brief(line) }) + whatFollowed(victims), victims[0].entry, [], [line, victims[0]], ...LEFT);
   }
 
   function deadWorker(job) {

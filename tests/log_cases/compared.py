@@ -106,3 +106,31 @@ case("on a node with another clock", {"a": ON_TIME, "b": at("11:00:01", 2)}, **N
 case("half of them later", watchdog([0, 1]) + at("10:11:00", 2, 3), **NCCL)
 STAGES = (ON_TIME + at("10:11:00", 2)).replace("ALLREDUCE", "RECV")
 case("a later stage of a pipeline", STAGES, **NCCL)
+
+LEFT = {"entry": "connection_closed", "says": "without the others", "explains": "on all ranks"}
+for line in ("no improvement, stopping early", "Early stopping at epoch 3"):
+    case(f"under spawn: {line}", f"{line}\n{LOSES}", line, **LEFT)
+SETTING = "Early stopping patience is 3\n"
+case("under spawn: a setting", SETTING + LOSES, "closed", [], "connection_closed", says="not show")
+WENT_ON = "Early stopping\n" + steps(count=6) + LOSES
+case(
+    "under spawn: steps follow the stop",
+    WENT_ON,
+    "closed",
+    [],
+    "connection_closed",
+    says="not show",
+)
+
+
+def further_down(text):
+    return text.replace(", line ", ", line 1")
+
+
+SUMS = {"quotes": "Timed out", "entry": "gloo_timeout"}
+APART = "world size 3\n" + further_down(in_call("all_reduce", GLOO, 1))
+for name, error in {"time out": GLOO, "lose it": CLOSED}.items():
+    log = APART + in_call("all_reduce", error, 0, 2)
+    case(f"one rank sums at another line, and the rest {name}", log, ranks=[1], **SUMS)
+PASSED = APART + in_call("all_reduce", GLOO, 0) + in_call("all_reduce", CLOSED, 2)
+case("one rank is at another line, and one came late", PASSED, **SUMS)

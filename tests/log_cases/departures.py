@@ -123,3 +123,17 @@ case(
     [1],
     says="reported: ERROR no batches left",
 )
+
+UNKNOWN = {"quotes": "closed", "entry": "connection_closed", "says": "does not show why"}
+CAUGHT = traceback(CLOSED, top="main")
+for heading in ("Error executing job with overrides: []\n", "Error in training, aborting\n"):
+    for name, log in {
+        "one victim": heading + CAUGHT,
+        "two in turn": 2 * (heading + CAUGHT),
+        "two at once": 2 * heading + 2 * CAUGHT,
+    }.items():
+        case(f"{heading[:15]} heads {name}", steps() + log + torchrun(0), **UNKNOWN)
+RAISED_AGAIN = 3 * "Error in training\n" + "".join(traceback(CLOSED, rank) for rank in (0, 2, 3))
+case("each victim says so, and raises again", steps() + RAISED_AGAIN + torchrun(0), **UNKNOWN)
+ITS_OWN = steps() + "Error: no shard, exiting\n" + 2 * CAUGHT + torchrun(0)
+case("one line above two victims is no heading", ITS_OWN, "no shard", [], "connection_closed")

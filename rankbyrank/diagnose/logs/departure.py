@@ -7,7 +7,7 @@ from re import Pattern
 from typing import NamedTuple
 
 from rankbyrank.diagnose.logs import lines
-from rankbyrank.diagnose.logs.events import Doubt, Event, Record
+from rankbyrank.diagnose.logs.events import Doubt, Event, Record, grouped
 from rankbyrank.diagnose.logs.job import Job, ranks_besides, ranks_of, spawned
 from rankbyrank.diagnose.logs.rules import RE, Index, message_rule
 from rankbyrank.diagnose.logs.tracebacks import said
@@ -58,6 +58,7 @@ def printed(job: Job, index: Index) -> Departure | None:
         return None
     own, closing, quitting = list[Event](), list[list[Event]](), list[Event]()
     followers, passed = set(ranks_of(likely(job, "lost"))), None
+    lost = grouped((event for event in victims(job) if event.raised), lambda event: event.file)
     by_exit = len(gone) == 1 and all(event.fields.get("code") == "1" for event in exits)
     failures = {e.file: e.line for e in reversed(job.events) if e.doubt < Doubt.HANDLED}
     for record in job.records:
@@ -65,6 +66,7 @@ def printed(job: Job, index: Index) -> Departure | None:
         own += [event for event in said_last if [event.rank] == gone][-1:]
         failure = failures.get(record.name, record.end + 1)
         before = [e for e in said_last if e.line < failure and (e.rank is None or len(gone) != 1)]
+        before = _without_headings(before, said_last, lost.get(record.name, []), len(gone))
         passed = passed or (_exit_message(before) if by_exit else None)
         closing.append([e for e in before if e.rank not in followers][-2:])
         quitting += filter(_quits, {e.rank: e for e in said_last if e.rank in gone}.values())
@@ -88,6 +90,19 @@ def printed(job: Job, index: Index) -> Departure | None:
         return Departure(line, gone, True)
     line = next((event for event in own or above if event.role == "other"), None)
     return Departure(line, gone, False) if line else None
+
+
+def _without_headings(
+    before: list[Event], said: list[Event], lost: list[Event], gone: int
+) -> list[Event]:
+    """Without what the victims' handlers print above their tracebacks, once for each."""
+    copies, count = Counter(event.message for event in said), sum(event.copies for event in lost)
+    caught = lost[0].notice if count == 1 and lost[0].doubt == Doubt.LOGGED else ""
+
+    def heads(event: Event) -> bool:
+        return max(gone, 1) < copies[event.message] <= count or event.message in caught
+
+    return [event for event in before if event.rank is not None or not heads(event)]
 
 
 def _exit_message(said: list[Event]) -> Event | None:
@@ -116,6 +131,16 @@ def done_alone(job: Job, index: Index) -> Event | None:
         return None
     unheard = {*last, *ranks_besides(job, lost)} - {None, *done, *followers}
     return None if unheard and not spawned(job) else replace(last[done[0]], rank=done[0])
+
+
+def stopped_early(job: Job, index: Index) -> Event | None:
+    """The script's word of it, after its last steps. mp.spawn says nothing as a process returns."""
+    if not (victims(job) and spawned(job)) or likely(job, "exit"):
+        return None
+    said_last = [event for record in job.records for event in tail(job, record, index)]
+    early = [n for n, event in enumerate(said_last) if RE.stops_early.search(event.message)]
+    went_on = early and any(e.role == "progress" for e in said_last[early[-1] + _MOST_AFTER :])
+    return said_last[early[-1]] if early and not went_on else None
 
 
 def exited_well(job: Job, waiting: list[int]) -> list[Event]:

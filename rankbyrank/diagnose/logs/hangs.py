@@ -14,7 +14,7 @@ from rankbyrank.diagnose.logs.job import (
 )
 from rankbyrank.diagnose.logs.ranks import is_world
 from rankbyrank.diagnose.logs.rules import RE, Index, say
-from rankbyrank.diagnose.logs.sites import Hang, collective, site, traced, whereabouts
+from rankbyrank.diagnose.logs.sites import Hang, collective, rarest_first, site, traced, whereabouts
 from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_followed
 
 
@@ -176,12 +176,28 @@ def _elsewhere(job: Job) -> Hang | None:
     most = [event for event in calls if event.call == usual]
     lines = {event.place for event in most}  # an excerpt may lack the frame that names the call
     odd = [e for e in calls if e.call != usual and (e.call or e.place not in lines)]
+    if not odd and all(event.place for event in calls):
+        return _at_another_line(calls)
     # Of two ranks, the first to time out closes the other's connection.
     if len(odd) >= count and (len(calls) == 2 or all(event.role == "wait" for event in calls)):
         places, shown = whereabouts(job)
         return Hang(say("scattered") + places, "gloo_timeout", [], shown, "odd_cause")
     if not 0 < len(odd) < count:
         return None
-    words = {"others": name(ranks_of(most)), "odd": odd[0].call or site(odd[0]), "call": usual}
+    return _in_other_call(odd, most, odd[0].call or site(odd[0]), usual)
+
+
+def _at_another_line(calls: list[Event]) -> Hang | None:
+    """A rank that came late only loses its connection, and some may have passed its broadcast."""
+    *rest, most = rarest_first(calls, lambda event: event.place)
+    odd = [event for group in rest for event in group]
+    none_late = all(e.role == "wait" for e in odd) and len({e.role for e in most}) == 1
+    if not (none_late and 0 < len(odd) < len(most)):
+        return None
+    return _in_other_call(odd, most, site(odd[0]), site(most[0]))
+
+
+def _in_other_call(odd: list[Event], most: list[Event], theirs: str, usual: str) -> Hang:
+    words = {"others": name(ranks_of(most)), "odd": theirs, "call": usual}
     summary = say("other_call", who=title(name(ranks_of(odd))), **words)
     return Hang(summary, "gloo_timeout", ranks_of(odd), [*odd[:3], *most[:2]], "odd_cause")

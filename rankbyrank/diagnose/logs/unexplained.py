@@ -49,7 +49,7 @@ def ran_short(job: Job, index: Index) -> Finding | None:
 def departed(job: Job, index: Index) -> Finding:
     left = departure.printed(job, index)
     if not (left and left.telling):
-        found = _dead_worker(job, index) or ran_short(job, index)
+        found = _dead_worker(job, index) or ran_short(job, index) or _stopped_early(job, index)
         return found or _unknown(job, left.line if left else None, index)
     line, ranks, _ = left
     victims, exits = departure.victims(job), departure.likely(job, "exit")
@@ -59,6 +59,14 @@ def departed(job: Job, index: Index) -> Finding:
     entry = line.entry or next((event.entry for event in victims), "")
     finding = compose(summary, entry, ranks, shown, index, advice=say("last_words_advice"))
     return replace(finding, cause=finding.cause if line.entry else "")
+
+
+def _stopped_early(job: Job, index: Index) -> Finding | None:
+    if not (line := departure.stopped_early(job, index)):
+        return None
+    victims = departure.victims(job)
+    summary = say("early", message=brief(line)) + what_followed(victims)
+    return compose(summary, victims[0].entry, [], [line, victims[0]], index, *_LEFT)
 
 
 def _dead_worker(job: Job, index: Index) -> Finding | None:
