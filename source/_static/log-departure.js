@@ -1,5 +1,5 @@
-// A rank's own last lines, as when it left with no traceback: the twin of departure.py in
-// rankbyrank/diagnose/logs/, which gives the reasons. `jobs` is from log-job.js.
+// A rank's own last lines, as when it left with no traceback: the twin of departure.py and
+// last_words.py in rankbyrank/diagnose/logs/, which give the reasons. `jobs` is from log-job.js.
 window.rbrLogDeparture = (tools, jobs) => {
   "use strict";
 
@@ -37,7 +37,8 @@ window.rbrLogDeparture = (tools, jobs) => {
     if (gone.length !== 1) return onlyOneStops(job);
     const exited = ranksOf(likely(job, "exit")).includes(gone[0]);
     const isGrave = (e) => e.rank === null && exited && RE.grave.test(e.text) && !(lost.length && before(lost[0], e));
-    return said.findLast((event) => event.rank === gone[0]) ?? said.findLast(isGrave);
+    const raised = victimsOf(job).filter((event) => event.raised);
+    return said.findLast((event) => event.rank === gone[0]) ?? withoutHeadings(said.filter(isGrave), said, raised, 1).at(-1);
   }
 
   function tailOf(job, record, only) {
@@ -109,11 +110,15 @@ window.rbrLogDeparture = (tools, jobs) => {
     return at >= 0 && !said.slice(at + MOST_AFTER).some(is("progress")) ? said[at] : null;
   }
 
-  function headingsIn(said, lost, gone) {
+  function withoutHeadings(earlier, said, lost, gone) {
     const copies = said.reduce((counts, { message }) => counts.set(message, (counts.get(message) ?? 0) + 1), new Map());
     const count = lost.reduce((sum, event) => sum + event.copies, 0);
     const caught = (count === 1 && lost[0].doubt === LOGGED && lost[0].notice) || "";
-    return ({ message }) => (Math.max(gone, 1) < copies.get(message) && copies.get(message) <= count) || caught.includes(message);
+    const heads = ({ message }) => (Math.max(gone, 1) < copies.get(message) && copies.get(message) <= count) || caught.includes(message);
+    const rest = earlier.filter((event) => event.rank !== null || !heads(event));
+    const once = rest.filter(({ message }) => copies.get(message) === 1);
+    const last = once.at(once.at(-1)?.role === "progress" && !quits(once.at(-1)) ? -2 : -1);
+    return gone === 1 && last && quits(last) ? rest.filter(({ line }) => line <= last.line) : rest;
   }
 
   function exitMessage(said) {
@@ -124,7 +129,7 @@ window.rbrLogDeparture = (tools, jobs) => {
   }
 
   function printed(job) {
-    const [exits, gone, own, closing, quitting] = [likely(job, "exit"), goneOf(job), [], [], []];
+    const [exits, gone, own, closing, quitting, ranked] = [likely(job, "exit"), goneOf(job), [], [], [], []];
     const signals = job.events.some(untidy) ? [] : exits.map((event) => event.fields.signal).filter(Boolean);
     if (!(exits.length || gone.length === 1) || signals.some((signal) => signal !== "SIGABRT")) return null;
     const victims = new Set(ranksOf(likely(job, "lost")));
@@ -135,9 +140,10 @@ window.rbrLogDeparture = (tools, jobs) => {
     for (const record of job.records) {
       const tail = tailOf(job, record);
       own.push(...tail.filter((event) => gone.length === 1 && event.rank === gone[0]).slice(-1));
+      ranked.push(...tail.filter(({ rank }) => rank !== null));
       const failure = failures.get(record.name) ?? Infinity;
-      const heads = headingsIn(tail, lost.filter(({ file }) => file === record.name), gone.length);
-      const earlier = tail.filter((e) => e.line < failure && (e.rank === null ? !heads(e) : gone.length !== 1));
+      const upTo = tail.filter((e) => e.line < failure && (e.rank === null || gone.length !== 1));
+      const earlier = withoutHeadings(upTo, tail, lost.filter(({ file }) => file === record.name), gone.length);
       if (byExit) passed ??= exitMessage(earlier);
       closing.push(earlier.filter((e) => !victims.has(e.rank)).slice(-2));
       quitting.push(...[...new Map(tail.filter((e) => gone.includes(e.rank)).map((e) => [e.rank, e])).values()].filter(quits));
@@ -148,7 +154,8 @@ window.rbrLogDeparture = (tools, jobs) => {
     const fatal = error ? { line: error, ranks: gone, telling: true } : null;
     if (signals.length) return fatal;
     const reason = own.find(givesReason);
-    if (reason) return { line: reason, ranks: gone, telling: true };
+    const alike = reason && ranked.filter(({ message }) => tools.letters(message) === tools.letters(reason.message));
+    if (reason) return { line: reason, ranks: ranksOf(alike).length === 1 ? gone : [], telling: true };
     if (victims.size && quitting.length && String(ranksOf(quitting)) === String(gone)) return { line: quitting[0], ranks: gone, telling: true };
     for (const last of closing.filter((lines) => lines.length)) {
       const line = last.at(-1).role === "progress" && !quits(last.at(-1)) ? last[0] : last.at(-1);

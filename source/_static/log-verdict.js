@@ -249,6 +249,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
   function unknown(job, last) {
     const { events } = job;
     const byRole = ["lost", "exit", "status", "summary"].map((role) => events.filter((e) => e.role === role && e.doubt < HANDLED));
+    if (departure.victimsOf(job).length) byRole[0] = departure.victimsOf(job);
     const victims = new Set(ranksOf(byRole[0]));
     if (byRole[1].some((e) => !victims.has(e.rank))) byRole[1] = byRole[1].filter((e) => !victims.has(e.rank));
     const [lost, exit] = byRole.slice(0, 2).map(earliest);

@@ -137,3 +137,14 @@ RAISED_AGAIN = 3 * "Error in training\n" + "".join(traceback(CLOSED, rank) for r
 case("each victim says so, and raises again", steps() + RAISED_AGAIN + torchrun(0), **UNKNOWN)
 ITS_OWN = steps() + "Error: no shard, exiting\n" + 2 * CAUGHT + torchrun(0)
 case("one line above two victims is no heading", ITS_OWN, "no shard", [], "connection_closed")
+GRAVE = RAISED_AGAIN.replace("Error in training", "CRITICAL:root:shutting down")
+case("each victim logs it as critical", steps() + GRAVE + torchrun(1, code=3), **UNKNOWN)
+CUT_OFF = steps() + "loss is nan, stopping\n" + steps(5, 1)
+CUT_OFF += 2 * "Error in training, aborting\n" + torchrun(1)
+case("the victims are stopped just after their headings", CUT_OFF, "loss is nan", [1])
+MUTE = steps() + "[rank 0] training failed, exiting\n[rank 2] training failed, exiting\n"
+case("the first to exit says what another does", MUTE + torchrun(0), "training failed", [], None)
+UNTIDY = "terminate called without an active exception\n" + traceback(CLOSED, 2)
+case(
+    "an abort at exit, and a victim", UNTIDY, "closed", [], "connection_closed", says="Rank 2 lost"
+)

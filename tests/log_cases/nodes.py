@@ -233,3 +233,5 @@ case("one node is told to stop", drained(4, 1), ranks=[2, 3], says="Then rank 1 
 case("each other node has a victim", drained(6, 0, 5), ranks=[2, 3], **ONE_NODE)
 case("a third node says nothing", drained(6, 0), says="one node's launcher", **ONE_NODE)
 case("both nodes are told", drained(4, 1) + label("0: ", TOLD), says="told the job", **ONE_NODE)
+SHEPHERD = "x1c0s0b0n0: shepherd died from signal 9\nx2c0s0b0n0: rank 6 died from signal 15\n"
+case("a node's mpiexec daemon is killed", SHEPHERD, "shepherd", [], "exit_code_9")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rankbyrank.diagnose.finding import Finding
-from rankbyrank.diagnose.logs import blame, departure, tallies
+from rankbyrank.diagnose.logs import blame, departure, last_words, tallies
 from rankbyrank.diagnose.logs.events import Doubt, Event
 from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of
 from rankbyrank.diagnose.logs.rules import Index, say
@@ -47,7 +47,7 @@ def ran_short(job: Job, index: Index) -> Finding | None:
 
 
 def departed(job: Job, index: Index) -> Finding:
-    left = departure.printed(job, index)
+    left = last_words.printed(job, index)
     if not (left and left.telling):
         found = _dead_worker(job, index) or ran_short(job, index) or _stopped_early(job, index)
         return found or _unknown(job, left.line if left else None, index)
@@ -90,6 +90,7 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
         role: [e for e in job.events if e.role == role and e.doubt < Doubt.HANDLED]
         for role in ("lost", "exit", "status", "summary")
     }
+    by_role["lost"] = departure.victims(job) or by_role["lost"]
     victims = set(ranks_of(by_role["lost"]))
     by_role["exit"] = [e for e in by_role["exit"] if e.rank not in victims] or by_role["exit"]
     lost, exit_ = earliest(by_role["lost"]), earliest(by_role["exit"])

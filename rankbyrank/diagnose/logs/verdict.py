@@ -11,6 +11,7 @@ from rankbyrank.diagnose.logs import (
     echoes,
     errors,
     hangs,
+    last_words,
     survived,
     timers,
 )
@@ -69,7 +70,7 @@ def _attempt(job: Job, index: Index) -> list[Finding]:
     job = replace(job, events=causes.without_consequences(job))
     sure = [event for event in job.events if causes.is_sure(event)]
     if not (lead := causes.first_cause(sure, job.events) or causes.next_best(job.events)):
-        if not (lead := departure.logged(job)) and (lead := echoes.find(job, index)):
+        if not (lead := last_words.logged(job)) and (lead := echoes.find(job, index)):
             job = replace(job, events=[lead, *job.events])
         if not lead:
             if hang := hangs.overheard(job) or timers.ran_out(job):
