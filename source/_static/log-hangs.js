@@ -112,14 +112,16 @@ window.rbrLogHangs = (tools, jobs, blame) => {
       const [places, shown] = whereabouts(job);
       return hang(say("scattered") + places, "gloo_timeout", [], shown, "odd_cause");
     }
-    if (!odd.length || odd.length >= most.length) return null;
+    if (!odd.length || odd.length >= most.length || mayBeLate(most) || mayBeLate(odd)) return null;
     return inOtherCall(odd, most, odd[0].call || site(odd[0]), most[0].call);
   }
+
+  const mayBeLate = (calls) => new Set(calls.filter(({ call = "" }) => RE.rooted.test(call)).map(({ role }) => role)).size > 1;
 
   function atAnotherLine(calls) {
     const groups = rarestFirst(calls, ({ place }) => place);
     const [odd, most] = [groups.slice(0, -1).flat(), groups.at(-1)];
-    const noneLate = odd.every(is("wait")) && most.every(is(most[0].role));
+    const noneLate = odd.every(is("wait")) && !mayBeLate(calls);
     return noneLate && odd.length && odd.length < most.length ? inOtherCall(odd, most, site(odd[0]), site(most[0])) : null;
   }
 

@@ -132,5 +132,8 @@ APART = "world size 3\n" + further_down(in_call("all_reduce", GLOO, 1))
 for name, error in {"time out": GLOO, "lose it": CLOSED}.items():
     log = APART + in_call("all_reduce", error, 0, 2)
     case(f"one rank sums at another line, and the rest {name}", log, ranks=[1], **SUMS)
-PASSED = APART + in_call("all_reduce", GLOO, 0) + in_call("all_reduce", CLOSED, 2)
-case("one rank is at another line, and one came late", PASSED, **SUMS)
+for call in ("broadcast", "gather", "scatter_object_list"):
+    late = "world size 3\n" + in_call(call, GLOO, 0) + in_call(call, CLOSED, 2)
+    for then in (call, "all_reduce"):
+        log = late + further_down(in_call(then, GLOO, 1))
+        case(f"one rank is late for {call}, and one has gone on to {then}", log, **SUMS)

@@ -182,16 +182,20 @@ def _elsewhere(job: Job) -> Hang | None:
     if len(odd) >= count and (len(calls) == 2 or all(event.role == "wait" for event in calls)):
         places, shown = whereabouts(job)
         return Hang(say("scattered") + places, "gloo_timeout", [], shown, "odd_cause")
-    if not 0 < len(odd) < count:
+    if not 0 < len(odd) < count or _may_be_late(most) or _may_be_late(odd):
         return None
     return _in_other_call(odd, most, odd[0].call or site(odd[0]), usual)
 
 
+def _may_be_late(calls: list[Event]) -> bool:
+    """A late rank only loses its connection. Those that had no need of it are a call further on."""
+    return len({event.role for event in calls if RE.rooted.search(event.call)}) > 1
+
+
 def _at_another_line(calls: list[Event]) -> Hang | None:
-    """A rank that came late only loses its connection, and some may have passed its broadcast."""
     *rest, most = rarest_first(calls, lambda event: event.place)
     odd = [event for group in rest for event in group]
-    none_late = all(e.role == "wait" for e in odd) and len({e.role for e in most}) == 1
+    none_late = all(e.role == "wait" for e in odd) and not _may_be_late(calls)
     if not (none_late and 0 < len(odd) < len(most)):
         return None
     return _in_other_call(odd, most, site(odd[0]), site(most[0]))
