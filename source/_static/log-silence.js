@@ -68,9 +68,10 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
 
   function cameBack(job, waits) {
     const [lost, gone] = [job.events.filter(is("lost")), jobs.earliest(job.events.filter(is("exit")))];
-    if (!gone || !blame.outlasted(waits) || ranksOf(lost).length !== 1) return [];
-    const inOrder = waits.every((e) => before(e, gone)) && lost.every((e) => before(gone, e));
-    return inOrder && String(jobs.ranksBesides(job, waits)) === String(ranksOf(lost)) ? lost : [];
+    if (!blame.outlasted(waits) || ranksOf(lost).length !== 1) return [];
+    const posting = lost.every(({ call }) => ["isend", "irecv"].includes(call));
+    const inOrder = gone && waits.every((e) => before(e, gone)) && lost.every((e) => before(gone, e));
+    return (inOrder || posting) && String(jobs.ranksBesides(job, waits)) === String(ranksOf(lost)) ? lost : [];
   }
 
   function isCascade(job) {

@@ -100,13 +100,17 @@ def partner(job: Job, waits: list[Event]) -> list[int]:
 
 
 def came_back(job: Job, waits: list[Event]) -> list[Event]:
-    """A rank that waited in gloo too would hear of a timeout at once, before any process exits."""
+    """A rank that waited in gloo too would hear of a timeout at once, before any process exits.
+
+    Nor would it hear of it as it posts a message, but in its wait for that.
+    """
     lost = [event for event in job.events if event.role == "lost"]
     gone = earliest(event for event in job.events if event.role == "exit")
-    if not gone or not blame.outlasted(waits) or len(ranks_of(lost)) != 1:
+    if not blame.outlasted(waits) or len(ranks_of(lost)) != 1:
         return []
-    in_order = all(e.before(gone) for e in waits) and all(gone.before(e) for e in lost)
-    return lost if in_order and ranks_besides(job, waits) == ranks_of(lost) else []
+    in_order = gone and all(e.before(gone) for e in waits) and all(gone.before(e) for e in lost)
+    posting = all(event.call in ("isend", "irecv") for event in lost)
+    return lost if (in_order or posting) and ranks_besides(job, waits) == ranks_of(lost) else []
 
 
 def _is_cascade(job: Job) -> bool:
