@@ -178,7 +178,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       ranks = blame.lastNode(job, same[0], lost);
       summary = say("node_stopped") + (ranks.length ? say("on_node", { who: name(ranks) }) : "") + whatFollowed(lost);
     } else if (same[0].entry === "terminated" && same.every(({ rank }) => rank === same[0].rank)) {
-      if (jobs.stoppedSome(job)) ranks = ranksOf(same);
+      const outlived = ranksOf(departure.victimsOf(job)).some((rank) => rank !== same[0].rank);
+      if (jobs.stoppedSome(job) || (outlived && jobs.failures(same).length)) ranks = ranksOf(same);
       if (ranks.length) summary = say("one_stopped", { who: name(ranks) });
     } else if (same.every(({ fields }) => fields.launcher === "step")) [summary, cause] = [say("step_cancelled"), say("step_cause")];
     const shown = distinct(same);
@@ -233,7 +234,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
 
   function stoppedEarly(job) {
     const [line, victims] = [departure.stoppedEarly(job), departure.victimsOf(job)];
-    return line && finding(say("early", { message: brief(line) }) + whatFollowed(victims), victims[0].entry, [], [line, victims[0]], ...LEFT);
+    const ranks = String(ranksOf(victims)) === "1" && !job.records.some(({ tail }) => RE.spawn_stops.test(tail)) ? [0] : [];
+    return line && finding(say("early", { who: title(name(ranks)), message: brief(line) }) + whatFollowed(victims), victims[0].entry, ranks, [line, victims[0]], ...LEFT);
   }
 
   function deadWorker(job) {

@@ -144,3 +144,8 @@ STAGES = "world size 3\n" + "".join(
 for call, late in {"irecv": [1], "isend": [1], "recv": []}.items():
     log = STAGES + in_call(call, CLOSED, 1)
     case(f"two stages time out, and the third loses them in {call}", log, ranks=late, **SUMS)
+
+for stopped, early in ((0, [0]), (1, [])):
+    log = "Early stopping\n" + spawn(1, stopped, "backward")
+    log = log.replace("Timed out waiting 60000ms for recv", "Connection closed by peer in")
+    case(f"rank 1 loses an early stop, and {stopped} are stopped", log, "Early", early, **LEFT)

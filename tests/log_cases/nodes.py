@@ -235,3 +235,5 @@ case("a third node says nothing", drained(6, 0), says="one node's launcher", **O
 case("both nodes are told", drained(4, 1) + label("0: ", TOLD), says="told the job", **ONE_NODE)
 SHEPHERD = "x1c0s0b0n0: shepherd died from signal 9\nx2c0s0b0n0: rank 6 died from signal 15\n"
 case("a node's mpiexec daemon is killed", SHEPHERD, "shepherd", [], "exit_code_9")
+SIGNALLED = {"0.out": traceback(CLOSED, 0), "1.out": torchrun(1, code=-15, per_node=1)}
+case("a node's only rank is told to stop", SIGNALLED, "-15", [1], "terminated", says="alone")

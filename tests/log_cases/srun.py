@@ -27,6 +27,11 @@ for name, (line, entry) in {
     "container does not start": ("slurmstepd: error: pyxis: failed to import docker image", None),
     "image is missing": ("FATAL:   could not open image /img/a.sif: no such file", None),
     "mount fails": ("FATAL:   container creation failed: mount source /data doesn't exist", None),
+    "driver was replaced": (
+        "slurmstepd: error: pyxis:   nvidia-container-cli: initialization error: nvml error: "
+        "driver/library version mismatch",
+        "driver_too_old",
+    ),
     "program is missing": (
         "slurmstepd: error: execve(): a: No such file or directory",
         "slurm_refuses",

@@ -6,7 +6,7 @@ from rankbyrank.diagnose.finding import Finding
 from rankbyrank.diagnose.logs import blame, departure, last_words, tallies
 from rankbyrank.diagnose.logs.events import Doubt, Event
 from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of
-from rankbyrank.diagnose.logs.rules import Index, say
+from rankbyrank.diagnose.logs.rules import RE, Index, say
 from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_followed
 
 # Once a task has failed, srun cancels its own step, and launchers stop the rest with their workers.
@@ -65,8 +65,11 @@ def _stopped_early(job: Job, index: Index) -> Finding | None:
     if not (line := departure.stopped_early(job, index)):
         return None
     victims = departure.victims(job)
-    summary = say("early", message=brief(line)) + what_followed(victims)
-    return compose(summary, victims[0].entry, [], [line, victims[0]], index, *_LEFT)
+    # mp.spawn names each process that it stops, so there were only two.
+    two = ranks_of(victims) == [1] and not any(RE.spawn_stops.search(r.tail) for r in job.records)
+    ranks = [0] if two else []
+    summary = say("early", who=title(name(ranks)), message=brief(line)) + what_followed(victims)
+    return compose(summary, victims[0].entry, ranks, [line, victims[0]], index, *_LEFT)
 
 
 def _dead_worker(job: Job, index: Index) -> Finding | None:

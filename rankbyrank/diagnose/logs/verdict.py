@@ -16,7 +16,7 @@ from rankbyrank.diagnose.logs import (
     timers,
 )
 from rankbyrank.diagnose.logs.events import Doubt, Event
-from rankbyrank.diagnose.logs.job import Job, earliest, ranks_of, stopped_some
+from rankbyrank.diagnose.logs.job import Job, earliest, failures, ranks_of, stopped_some
 from rankbyrank.diagnose.logs.rules import Index, say
 from rankbyrank.diagnose.logs.unexplained import departed, left_early, ran_short
 from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title, what_followed
@@ -115,7 +115,8 @@ def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:
         summary = say("node_stopped") + (say("on_node", who=name(ranks)) if ranks else "")
         summary += what_followed(lost)
     elif same[0].entry == "terminated" and len({e.rank for e in same}) == 1:
-        ranks = ranks_of(same) if stopped_some(job) else []
+        others = set(ranks_of(departure.victims(job))) - {same[0].rank}
+        ranks = ranks_of(same) if stopped_some(job) or (others and failures(same)) else []
         summary = say("one_stopped", who=name(ranks)) if ranks else summary
     elif all(event.fields.get("launcher") == "step" for event in same):
         summary, cause = say("step_cancelled"), say("step_cause")
