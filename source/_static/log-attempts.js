@@ -76,8 +76,11 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
 
   const picksUp = ({ restart: [line, before], resumed, progress }) => line && line <= resumed && progress - before >= 2;
 
+  const UNDER_WAY = 5;
+
   function lastStep(records) {
     if (records.some((record) => record.finish || record.completed || ranToEnd(record))) return null;
+    if (records.reduce((steps, { progress }) => steps + progress, 0) < UNDER_WAY) return null;
     const ends = records.filter(({ progress }) => progress >= 2).map((record) => [record.name, tools.lastRows(record).findLast(({ text }) => text.trim())]);
     if (!ends.length || !ends.every(([, row]) => row && tools.RE.progress.test(row.text) && !tools.RE.sums_up.test(row.text))) return null;
     const [[file, { number, text }]] = ends;

@@ -42,15 +42,16 @@ def test_the_order_of_the_files_does_not_matter(name):
 @pytest.mark.parametrize(
     ("files", "line"),
     [
-        ({"out": steps()}, 4),
-        ({"out": steps().replace("\n", "\r\n") + "\r\n"}, 4),
-        ({"out": steps(), "err": "a notice\n"}, 4),
-        ({"out": "epoch 1/3 loss 2.0\nepoch 2/3 loss 1.0\n"}, 2),
-        ({"out": "epoch 2/3 loss 2.0\nepoch 3/3 loss 1.0\n"}, None),
-        ({"out": steps() + "final loss 0.93\n"}, None),
-        ({"out": steps() + "accuracy 0.93\n"}, None),
-        ({"0.out": steps() + "Training finished\n", "1.out": steps()}, None),
-        ({"0.out": steps() + "accuracy 0.93\n", "1.out": steps()}, None),
+        ({"out": steps(1, 4)}, None),
+        ({"out": steps(1, 5)}, 5),
+        ({"out": steps(1, 5).replace("\n", "\r\n") + "\r\n"}, 5),
+        ({"out": steps(1, 5), "err": "a notice\n"}, 5),
+        ({"out": steps() + "epoch 1/3 loss 2.0\nepoch 2/3 loss 1.0\n"}, 6),
+        ({"out": steps() + "epoch 2/3 loss 2.0\nepoch 3/3 loss 1.0\n"}, None),
+        ({"out": steps(1, 5) + "final loss 0.93\n"}, None),
+        ({"out": steps(1, 5) + "accuracy 0.93\n"}, None),
+        ({"0.out": steps(1, 5) + "Training finished\n", "1.out": steps(1, 5)}, None),
+        ({"0.out": steps(1, 5) + "accuracy 0.93\n", "1.out": steps(1, 5)}, None),
     ],
 )
 def test_a_log_that_ends_at_a_step_gets_a_warning(files, line):

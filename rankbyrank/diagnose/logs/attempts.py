@@ -10,6 +10,7 @@ from rankbyrank.diagnose.logs.rules import RE
 
 _PAUSE = 60  # seconds: a launch that comes sooner after a failure is taken for a script's
 _SAID_AGAIN = 5  # lines
+_UNDER_WAY = 5  # steps in all. Fewer are taken for a snippet
 
 
 class Start(NamedTuple):
@@ -47,6 +48,8 @@ def ran_to_end(record: Record) -> bool:
 def last_step(records: Sequence[Record]) -> Evidence | None:
     """If each log that has steps ends at one, and nothing says that it was to be the last."""
     if any(record.finish or record.completed or ran_to_end(record) for record in records):
+        return None
+    if sum(record.progress for record in records) < _UNDER_WAY:
         return None
     ends = []
     for record in (record for record in records if record.progress >= 2):
