@@ -51,6 +51,7 @@ def test_the_order_of_the_files_does_not_matter(name):
         ({"out": steps(1, 5) + "final loss 0.93\n"}, None),
         ({"out": steps(1, 5) + "accuracy 0.93\n"}, None),
         ({"0.out": steps(1, 5) + "Training finished\n", "1.out": steps(1, 5)}, None),
+        ({"err": steps(1, 5), "out": "Training finished\n"}, None),
         ({"0.out": steps(1, 5) + "accuracy 0.93\n", "1.out": steps(1, 5)}, None),
     ],
 )

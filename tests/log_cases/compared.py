@@ -138,11 +138,11 @@ for call in ("broadcast", "gather", "scatter_object_list"):
         log = late + further_down(in_call(then, GLOO, 1))
         case(f"one rank is late for {call}, and one has gone on to {then}", log, **SUMS)
 
-STAGES = "world size 3\n" + "".join(
+ENDS = "world size 3\n" + "".join(
     traceback(GLOO.replace("[", "[/gloo/transport/tcp/"), n) for n in (0, 2)
 )
 for call, late in {"irecv": [1], "isend": [1], "recv": []}.items():
-    log = STAGES + in_call(call, CLOSED, 1)
+    log = ENDS + in_call(call, CLOSED, 1)
     case(f"two stages time out, and the third loses them in {call}", log, ranks=late, **SUMS)
 
 for stopped, early in ((0, [0]), (1, [])):
