@@ -114,13 +114,13 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
     const lastRaised = new Map(events.flatMap((e, i) => (e.raised && e.doubt <= UNCAUGHT ? [[stretch(i), e]] : [])));
     const familiar = new Set();
     let routine = false;
-    const broken = events.findLast((event) => isBroken(event) && event.doubt < HANDLED)?.line ?? 0;
+    const failed = events.findLast((event) => (isBroken(event) && event.doubt < HANDLED) || isUncaught(event))?.line ?? 0;
     return events.filter((event, i) => {
       const [steps, finished] = wentOn(record, event.line, event.progress, following[i]);
       if (event.doubt >= LOGGED) {
         const kind = event.place ? origin(event) : "";
         const enough = following[i] ? (event.delayed ? 50 : 2) : event.raised && familiar.has(kind) ? 1 : 2;
-        const survived = steps >= enough || (finished && (steps > 0 || event.line > broken));
+        const survived = steps >= enough || (finished && (steps > 0 || event.line > failed));
         if (survived && event.raised) familiar.add(kind);
         return !survived;
       }

@@ -230,7 +230,7 @@ window.rbrLogBlame = (tools, jobs) => {
 
   const isReport = (event) => !event.raised && !RE.soft_xid.test(event.text);
   const reason = (job, lead) =>
-    DATA.reasons[lead.entry] && [...survivedBefore(job, lead), ...job.events.filter(isReport)].find((e) => DATA.reasons[lead.entry].includes(e.entry));
+    DATA.reasons[lead.entry] && [...survivedBefore(job, lead), ...[...job.events, ...job.survived].filter(isReport)].find((e) => DATA.reasons[lead.entry].includes(e.entry));
 
   return { byCulprit, skipped, stalled, deadThread, stray, outlived, besideHang, recurs, reason, exits, firstOut, filteredOut, killedPod, leftOver, lostOneNode, lastNode, outlasted, leftEarly, followers, compares, outOfStep, outvoted, named };
 };

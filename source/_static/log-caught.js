@@ -107,9 +107,9 @@ window.rbrLogCaught = (tools, is, origin, source, bare, isBroken, ranToEnd) => {
     if (errors.every((event) => event.doubt === LOGGED)) {
       const troubled = new Set(errors.map((event) => event.file));
       const finished = records.some((record) => record.finish && !troubled.has(record.name));
-      if (!errors.length || (finished && !errors.some(isBroken))) return [];
+      const done = !errors.length || (finished && !errors.some(isBroken));
       const outrun = errors.every((e) => endedWell.has(e.file) && !endsARank(e));
-      if (outrun || gotOver(records, everything, errors)) return errors.filter(is("cause"));
+      if (done || outrun || gotOver(records, everything, errors)) return errors.filter(is("cause"));
     }
     const wentOn = byAll || wasWatched(records, everything, errors) || wereData(records, errors);
     return wentOn || peerFinished(records, everything, errors) ? errors : null;

@@ -24,6 +24,19 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
     return exited.length || !lost.length ? exited : rest;
   }
 
+  function untilTimeouts(job) {
+    const voices = job.events.filter((e) => is("wait", "status", "lost", "symptom")(e) && e.doubt < HANDLED);
+    const waits = voices.filter(is("wait"));
+    const [first, spoke] = [jobs.earliest(waits), new Set([null, ...ranksOf(voices)])];
+    if (!first || blame.outlasted(waits)) return null;
+    const isLater = (event) => 0 < jobs.time(first) && jobs.time(first) <= jobs.time(event);
+    const exits = likely(job, "exit").filter((e) => !spoke.has(e.rank) && before(e, first) && !isLater(e));
+    if (exits.every(({ fields }) => fields.launcher === "table")) return null;
+    const [theirs, own] = [waits, exits].map((events) => new Set(events.map(({ file }) => file)));
+    const said = job.events.filter((e) => e.role === "complaint" && before(e, first));
+    return { ...job, events: [...said, ...exits].sort((a, b) => a.line - b.line), records: job.records.filter(({ name }) => own.has(name) || !theirs.has(name)) };
+  }
+
   function onlyOneStops(job) {
     const [lost, stops] = [victimsOf(job), job.events.filter((e) => e.role === "complaint" && RE.quits.test(e.message))];
     if (lost.reduce((n, e) => n + e.copies, 0) < 2 || new Set(stops.map(({ rank }) => rank)).size !== 1) return null;
@@ -109,7 +122,8 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
   function parting(job, ranks) {
     const said = ranks.length ? tails(job) : [];
     const last = new Map(said.map((event) => [speaker(event), event]));
-    return firstUnusual([...last.values()].filter(givesReason), said, ranks);
+    const explains = (e) => RE.grave.test(e.text) || RE.stops_early.test(e.message) || givesReason(e);
+    return firstUnusual([...last.values()].filter(explains), said, ranks);
   }
 
   function stoppedEarly(job) {
@@ -225,5 +239,5 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
     return Object.assign(event, { rank: job.rankOf(event) });
   }
 
-  return { stoppedEarly, lastLines, exitedWell, doneAlone, quitsAlone, mishap, parting, tails, speaker, echoed, numbered, logged, printed, likely, victimsOf };
+  return { untilTimeouts, stoppedEarly, lastLines, exitedWell, doneAlone, quitsAlone, mishap, parting, tails, speaker, echoed, numbered, logged, printed, likely, victimsOf };
 };

@@ -9,7 +9,7 @@ window.rbrLogJob = (tools) => {
     Object.entries(DATA.signals).flatMap(([number, signal]) => [number, ...signal.names].map((name) => [name, signal])),
   );
   const { assign, is, isBroken, source, isWorld } = window.rbrLogRanks(tools);
-  const ray = window.rbrLogRay(tools);
+  const [ray, dropEpilogue] = [window.rbrLogRay(tools), window.rbrLogEpilogue(tools, is, isBroken)];
   const UNITS = [0, 31, 24, 60, 60];
   const time = (event) => RE.time.exec(event.text)?.slice(1).reduce((sum, part, i) => sum * UNITS[i] + +part, 0) ?? 0;
   const origin = ({ place, message }) => `${place}\n${message.split(":")[0]}`;
@@ -91,6 +91,11 @@ window.rbrLogJob = (tools) => {
     return new Set(apart.filter(([record]) => attempts.ranToEnd(outputs.get(stem(record)))).map(([{ name }]) => name));
   }
 
+  function lastErrors(records, passed) {
+    const steps = new Map(records.map(({ name, progress }) => [name, progress]));
+    return passed.filter((e) => e.role === "cause" && e.doubt === LOGGED && e.progress === steps.get(e.file));
+  }
+
   function assemble(records) {
     const whole = withoutCopies(records.map((record) => [record, ray.unfold(record.events())]));
     const everything = whole.flatMap(([, events]) => events);
@@ -98,6 +103,7 @@ window.rbrLogJob = (tools) => {
     const logs = withoutQuotes(whole);
     boundTimes(everything);
     readSignals(everything);
+    dropEpilogue(logs);
     const attempt = (record) => +(RE.file_local.exec(record.name)?.[1] ?? NaN);
     const last = most(records.filter((record) => record.progress >= 2 && attempt(record)).map(attempt));
     const again = records.some((record) => attempt(record) < last) || logs.some(([record, all]) => !all.length && attempts.picksUp(record));
@@ -125,7 +131,7 @@ window.rbrLogJob = (tools) => {
     const overtaken = byAll ? [] : attempts.overtaken(passed, events);
     events = overtaken.concat(events);
     const excused = survivedAll(records, everything, events, byAll, endedWell);
-    if (excused) [events, caught] = [[], excused];
+    if (excused) [events, caught] = [[], excused.length ? excused : lastErrors(records, passed)];
     const strays = new Set(straysOf(events));
     events = events.filter((event) => !strays.has(event));
     const launched = everything.filter((e) => is("closed", "agent")(e) || ["torchrun", "table"].includes(e.fields.launcher));

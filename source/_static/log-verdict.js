@@ -190,8 +190,9 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       ranks = blame.lastNode(job, same[0], lost);
       summary = say("node_stopped") + (ranks.length ? say("on_node", { who: name(ranks) }) : "") + whatFollowed(lost);
     } else if (same[0].entry === "terminated" && same.every(({ rank }) => rank === same[0].rank)) {
-      const outlived = ranksOf(departure.victimsOf(job)).some((rank) => rank !== same[0].rank);
-      if (jobs.stoppedSome(job) || jobs.spawnStopped(job) || (outlived && jobs.failures(same).length)) ranks = ranksOf(same);
+      const outlived = ranksOf([...departure.victimsOf(job), ...job.events.filter(({ fields }) => fields.op)]).some((rank) => rank !== same[0].rank);
+      const reported = jobs.failures(same).length || RE.tasks.test(same[0].text);
+      if (jobs.stoppedSome(job) || jobs.spawnStopped(job) || (outlived && reported)) ranks = ranksOf(same);
       if (ranks.length) summary = say("one_stopped", { who: name(ranks) });
     } else if (same.every(({ fields }) => fields.launcher === "step")) [summary, cause] = [say("step_cancelled"), say("step_cause")];
     const shown = distinct(same);
@@ -238,8 +239,23 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const last = !printed?.telling && departure.quitsAlone(job);
     const left = last ? { line: last, ranks: [last.rank], telling: true } : printed;
     if (!left?.telling) return deadWorker(job) ?? ranShort(job) ?? stoppedEarly(job) ?? unknown(job, left?.line);
-    const { line, ranks } = left;
-    const [victims, exits] = [departure.victimsOf(job), departure.likely(job, "exit")];
+    return fromWords(job, left, departure.victimsOf(job));
+  }
+
+  const statusOf = ({ fields }) => fields.signal ?? fields.status ?? `code ${fields.code}`;
+
+  function exitedFirst(job, earlier) {
+    const [left, victims] = [departure.printed(earlier), stuck(job)];
+    if (left?.telling) return fromWords(earlier, left, victims);
+    const exits = departure.likely(earlier, "exit").filter(({ fields }) => fields.signal !== "SIGABRT");
+    if (!exits.length) return null;
+    const summary = say("exited", { who: title(name(ranksOf(exits))), status: statusOf(exits[0]) });
+    const shown = [exits[0], ...(left ? [left.line] : []), ...victims.slice(0, 2)];
+    return finding(summary + whatFollowed(victims), victims[0].entry, ranksOf(exits), shown, say("exited_cause"), say("unknown_advice"));
+  }
+
+  function fromWords(job, { line, ranks }, victims) {
+    const exits = departure.likely(job, "exit");
     const summary = say(String(ranks) === String(line.rank) ? "last_words" : "left_after", { who: title(name(ranks)), message: brief(line) });
     const shown = [line].concat(exits.find((event) => ranks.includes(event.rank)) ?? exits.slice(0, 1), victims.slice(0, 1));
     const found = finding(summary + whatFollowed(victims), line.entry || victims[0]?.entry, ranks, shown, "", say("last_words_advice"));
@@ -278,7 +294,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     }
     if (exit && !victims.has(exit.rank)) {
       const of = exit.rank === null ? "" : `, of rank ${exit.rank}`;
-      summary += say("unknown_exit", { status: exit.fields.signal ?? exit.fields.status ?? `code ${exit.fields.code}`, of });
+      summary += say("unknown_exit", { status: statusOf(exit), of });
       if (exit.place) summary += say("unknown_place", exit);
     }
     const logged = events.filter((e) => e.doubt === HANDLED && !(exit && before(exit, e))).slice(-1);
@@ -313,6 +329,11 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       }
       Object.assign(lead, { role: "cause", doubt: LOGGED });
     }
+    const earlier = lead.role === "wait" && departure.untilTimeouts(job);
+    const said = earlier && departure.logged(earlier);
+    if (said) lead = Object.assign(said, { role: "cause", doubt: LOGGED });
+    const gone = earlier && !said && exitedFirst(job, earlier);
+    if (gone) return [gone];
     if (lead.role === "wait" && jobs.bare(lead)) departure.numbered(job, lead);
     if (lead.role === "wait") return [leftEarly(job) ?? fromWait(job, lead)];
     if (is("ending", "stop")(lead)) return [fromEnding(job, [lead, ...job.events.filter((e) => e.entry === lead.entry)])];

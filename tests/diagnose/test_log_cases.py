@@ -70,6 +70,8 @@ def test_a_log_that_ends_at_a_step_gets_a_warning(files, line):
         ("a library's handler: the script logs on", "NVMLError"),
         ("a library's thread after the last step", "NVMLError"),
         ("a caught error, and then: Test accuracy: 0.93", BUG),
+        ("an error on one line, and an echo", BUG),
+        ("an error on one line, and an echo in another file", BUG),
         ("the quiet rank probes, and rank 0 gets to its end", "does not fit"),
     ],
 )

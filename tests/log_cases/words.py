@@ -89,17 +89,6 @@ case("it resumes again, and fails otherwise", log, "KeyError", [0], findings=2)
 log = f"{steps()}10:00:08 | ERROR | training aborted: no space\n{torchrun(0, 2)}"
 case("training aborted, and one exit", log, "no space", [0])
 
-# ---- A batch script says "done" whatever happened.
-BAR = "Epoch 2:  35%|###   | 7/20 [00:01<00:02, 5.1it/s]\n"
-ECHO = "Job finished at Mon Mar 4\n"
-case("an error, a closing bar and an echo", steps() + FIRST + BAR + ECHO, BUG, [1])
-BARS = "".join(BAR.replace("7/", f"{n}/") for n in (7, 14, 20))
-case("an error, a run of bars and an echo", steps() + FIRST + BARS + ECHO)
-log = CAUGHT + in_call("backward", CLOSED, top="main") + ECHO
-case("a caught error, its victim and an echo", log, BUG)
-FILES = "".join(f"-rw-r--r-- 1 me 1.5G ckpt_{n}00.pt\n" for n in range(1, 7))
-case("a caught error, its victim and a list of files", log.replace(ECHO, FILES), BUG)
-
 # ---- A script's handler catches a signal.
 SIGNAL = steps() + "Caught signal 10 (SIGUSR1): saving\n"
 case("it catches SIGUSR1, and goes on", SIGNAL + steps(5))
@@ -110,19 +99,6 @@ CHECK = "Xid errors: 2, oom_kill events: {}\n"
 for line in (CHECK.format(0), "OOMKilled pods: 0\n", "CUDA out of memory: none\n"):
     case(f"all clear: {line}", steps() + line)
 case("not clear", CHECK.format(0) + CHECK.format(3), "events: 3", [], "exit_code_9")
-
-# ---- Only the first line of NCCL's word of a lost peer has a rank.
-LOSES = (
-    "[rank0]:[E304 10:00:09.1 ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID 0(default_pg) Rank 0] "
-    "Process group watchdog thread terminated with exception: NCCL error: remote process exited "
-    "or there was a network error, NCCL version 2.21.5\n"
-    "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting "
-    "prematurely.\nLast error:\nsocketProgress: Connection closed by remote peer gpu1<5218>\n"
-)
-log = f"[rank 5] ERROR the gradient is infinite\n{torchrun(5, 3)}{LOSES}"
-case("a logged error, an exit and NCCL's victim", log, "infinite", [5])
-log = {f"rank{n}.log": LOSES.replace("k0]", f"k{n}]").replace("k 0]", f"k {n}]") for n in (0, 1)}
-case("NCCL's victims, each in its file", log, "remote process", [], "connection_closed", **UNKNOWN)
 
 # ---- rich's logger leaves out a time that repeats, and ends each line with its place.
 RICH = " " * 20 + "INFO     {:30} fit.py:33\n"

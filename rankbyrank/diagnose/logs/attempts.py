@@ -67,7 +67,8 @@ def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:
     last_raised = {(event.rank, id(until)): event for event, until in fatal}
     routine = False  # it has got over a traceback before, which may be another program's
     familiar = set[tuple[str, str]]()  # errors that it has caught before
-    broken = max((e.line for e in events if e.broken and e.doubt < Doubt.HANDLED), default=0)
+    grave = (e for e in events if (e.broken and e.doubt < Doubt.HANDLED) or _is_uncaught(e))
+    failed = max((event.line for event in grave), default=0)
     for event, until in following:
         steps, finished = _went_on(record, event.line, event.progress, until)
         if event.doubt >= Doubt.LOGGED:
@@ -76,7 +77,7 @@ def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:
             kind = event.origin if event.place else ("", "")
             enough = 1 if kind in familiar and event.raised and not until else enough
             # A batch script may say "done" whatever happened, even after a collective has failed.
-            survived = steps >= enough or (finished and (steps > 0 or event.line > broken))
+            survived = steps >= enough or (finished and (steps > 0 or event.line > failed))
             familiar |= {kind} if survived and event.raised else set()
         elif event.doubt == Doubt.NONE:
             survived = False

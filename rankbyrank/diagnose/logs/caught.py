@@ -28,10 +28,9 @@ def survived_all(
         # Standard output, in a file of its own, may be what shows that the job got over them.
         troubled = {event.file for event in errors}
         finished = any(r.finish for r in records if r.name not in troubled)
-        if not errors or (finished and not any(event.broken for event in errors)):
-            return []
+        done = not errors or (finished and not any(event.broken for event in errors))
         outrun = troubled <= ended_well and not any(map(_ends_a_rank, errors))
-        if outrun or _got_over(records, everything, errors):
+        if done or outrun or _got_over(records, everything, errors):
             return [event for event in errors if event.role == "cause"]
     went_on = by_all or _was_watched(records, everything, errors) or were_data(records, errors)
     return errors if went_on or _peer_finished(records, everything, errors) else None

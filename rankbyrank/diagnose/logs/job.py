@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rankbyrank.diagnose.logs import attempts, excuses, lines, ranks, ray
+from rankbyrank.diagnose.logs import attempts, epilogue, excuses, lines, ranks, ray
 from rankbyrank.diagnose.logs.caught import shared, survived_all
 from rankbyrank.diagnose.logs.events import FACTS, Doubt, Event, Record, bound_times
 from rankbyrank.diagnose.logs.rules import DATA, RE
@@ -38,6 +38,7 @@ def assemble(records: Sequence[Record]) -> Job:
     bound_times(everything)
     logs = _without_quotes(logs)
     _read_signals(everything)
+    epilogue.drop(logs)
     old_files = _old_files(records)
     again = bool(old_files) or any(attempts.picks_up(r) for r, events in logs if not events)
     ended_well = _ended_well(logs)
@@ -68,7 +69,7 @@ def assemble(records: Sequence[Record]) -> Job:
     overtaken = [] if by_all else attempts.overtaken(passed, now)
     now, caught = [*overtaken, *now], list[Event]()
     if (excused := survived_all(records, everything, now, by_all, ended_well)) is not None:
-        now, caught = [], excused
+        now, caught = [], excused or _last_errors(records, passed)
     strays = excuses.strays(now)
     now = [event for event in now if id(event) not in strays]
     skimmed = any(record.skimmed for record in records) or ray.hides_victims(now)
@@ -136,6 +137,13 @@ def spawn_stopped(job: Job) -> int:
 def spawned(job: Job) -> bool:
     """mp.spawn shows the error of only its first process to fail."""
     return any(RE.spawn_wrapper.search(event.message) for event in job.events)
+
+
+def _last_errors(records: Sequence[Record], passed: list[Event]) -> list[Event]:
+    """Those that no step follows. A word of finishing excused them, and it may be an echo."""
+    steps = {record.name: record.progress for record in records}
+    errors = (e for e in passed if e.role == "cause" and e.doubt == Doubt.LOGGED)
+    return [event for event in errors if event.progress == steps[event.file]]
 
 
 def _read_signals(events: list[Event]) -> None:

@@ -107,7 +107,9 @@ def reason(job: Job, lead: Event) -> Event | None:
     """Torch only warns when CUDA does not start, and only the kernel's log tells of a dead GPU."""
     if not (entries := DATA["reasons"].get(lead.entry)):
         return None
-    reports = [e for e in job.events if not (e.raised or RE.soft_xid.search(e.text))]
+    reports = [
+        e for e in (*job.events, *job.survived) if not (e.raised or RE.soft_xid.search(e.text))
+    ]
     return next((e for e in [*_before(job, lead), *reports] if e.entry in entries), None)
 
 

@@ -53,8 +53,34 @@ def departed(job: Job, index: Index) -> Finding:
     if not (left and left.telling):
         found = _dead_worker(job, index) or ran_short(job, index) or _stopped_early(job, index)
         return found or _unknown(job, left.line if left else None, index)
-    line, ranks, _ = left
-    victims, exits = departure.victims(job), departure.likely(job, "exit")
+    return _from_words(job, left, departure.victims(job), index)
+
+
+def exited_first(job: Job, earlier: Job, index: Index) -> Finding | None:
+    """``earlier`` is the job up to its timeouts. A rank that aborts may have timed out unseen."""
+    left, victims = last_words.printed(earlier, index), _stuck(job)
+    if left and left.telling:
+        return _from_words(earlier, left, victims, index)
+    exits = [e for e in departure.likely(earlier, "exit") if e.fields.get("signal") != "SIGABRT"]
+    if not exits:
+        return None
+    ranks = ranks_of(exits)
+    summary = say("exited", who=title(name(ranks)), status=_status(exits[0]))
+    shown = [exits[0], *([left.line] if left else []), *victims[:2]]
+    words = say("exited_cause"), say("unknown_advice")
+    found = compose(summary + what_followed(victims), victims[0].entry, ranks, shown, index, *words)
+    return replace(found, partial=True)
+
+
+def _status(exit_: Event) -> str:
+    fields = exit_.fields
+    return fields.get("signal") or fields.get("status") or f"code {fields['code']}"
+
+
+def _from_words(
+    job: Job, left: last_words.Departure, victims: list[Event], index: Index
+) -> Finding:
+    (line, ranks, _), exits = left, departure.likely(job, "exit")
     key = "last_words" if [line.rank] == ranks else "left_after"
     summary = say(key, who=title(name(ranks)), message=brief(line)) + what_followed(victims)
     shown = [line, *([e for e in exits if e.rank in ranks] or exits)[:1], *victims[:1]]
@@ -108,10 +134,8 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
         if (job.size.stated or job.size.filed) and left and not ranks_of(quoted):
             summary += say("unknown_left", who=name(left))
     if exit_ and exit_.rank not in victims:
-        fields = exit_.fields
-        status = fields.get("signal") or fields.get("status") or f"code {fields['code']}"
         of = "" if exit_.rank is None else f", of rank {exit_.rank}"
-        summary += say("unknown_exit", status=status, of=of)
+        summary += say("unknown_exit", status=_status(exit_), of=of)
         summary += say("unknown_place", place=exit_.place) if exit_.place else ""
     logged = [e for e in job.events if e.doubt == Doubt.HANDLED and not (exit_ and exit_.before(e))]
     if logged:

@@ -24,8 +24,8 @@ from rankbyrank.diagnose.logs.job import (
     spawn_stopped,
     stopped_some,
 )
-from rankbyrank.diagnose.logs.rules import Index, say
-from rankbyrank.diagnose.logs.unexplained import departed, left_early, ran_short
+from rankbyrank.diagnose.logs.rules import RE, Index, say
+from rankbyrank.diagnose.logs.unexplained import departed, exited_first, left_early, ran_short
 from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title, what_followed
 
 _MOST_FINDINGS = 3
@@ -86,6 +86,12 @@ def _attempt(job: Job, index: Index) -> list[Finding]:
                 return [replace(hangs.finding(hang, index), partial=True)]
             return [left_early(job, index) or departed(job, index)]
         lead.role, lead.doubt = "cause", Doubt.LOGGED
+    if lead.role == "wait" and (earlier := departure.until_timeouts(job)):
+        if said := last_words.logged(earlier):
+            lead = said
+            lead.role, lead.doubt = "cause", Doubt.LOGGED
+        elif gone := exited_first(job, earlier, index):
+            return [gone]
     if lead.role == "wait":
         if lead.bare:
             echoes.numbered(job, lead)
@@ -140,9 +146,7 @@ def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:
         summary = say("node_stopped") + (say("on_node", who=name(ranks)) if ranks else "")
         summary += what_followed(lost)
     elif same[0].entry == "terminated" and len({e.rank for e in same}) == 1:
-        others = set(ranks_of(departure.victims(job))) - {same[0].rank}
-        swept = stopped_some(job) or spawn_stopped(job)
-        ranks = ranks_of(same) if swept or (others and failures(same)) else []
+        ranks = ranks_of(same) if _stopped_alone(job, same) else []
         summary = say("one_stopped", who=name(ranks)) if ranks else summary
     elif all(event.fields.get("launcher") == "step" for event in same):
         summary, cause = say("step_cancelled"), say("step_cause")
@@ -159,6 +163,14 @@ def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:
         summary += say("error_too", message=brief(error))
         shown = [*shown, error]
     return replace(compose(summary, same[0].entry, ranks, shown, index, cause), partial=True)
+
+
+def _stopped_alone(job: Job, stops: list[Event]) -> bool:
+    """A launcher had to stop the other ranks, or they lived to lose this one or to time out."""
+    timed_out = (event for event in job.events if "op" in event.fields)
+    others = set(ranks_of([*departure.victims(job), *timed_out])) - {stops[0].rank}
+    reported = failures(stops) or RE.tasks.search(stops[0].text)
+    return bool(stopped_some(job) or spawn_stopped(job) or (others and reported))
 
 
 def _from_omen(job: Job, lead: Event, index: Index) -> Finding | None:

@@ -1,0 +1,76 @@
+"""A rank is gone, and its peers under NCCL only time out, or hear of it from the network."""
+
+from log_cases.parts import (
+    CLOSED,
+    GLOO,
+    UNKNOWN,
+    WORLD,
+    but,
+    case,
+    in_call,
+    steps,
+    torchrun,
+    watchdog,
+)
+
+
+def later(text):
+    return text.replace("10:00:", "10:10:")
+
+
+WAITS = later(watchdog(range(4)) + torchrun(0, -6).replace("50", "60"))
+TASKS = later(watchdog(but(5))) + "srun: error: gpu0: tasks 0-3: Aborted (core dumped)\n"
+ENDS = {  # its last words, its status and what must be quoted
+    "a logged error": ("10:00:00 ERROR [rank 5] a bad checksum\n", 2, "checksum"),
+    "a grave line with no rank": ("10:00:00 CRITICAL a bad checksum\n", 2, "checksum"),
+    "the text of sys.exit": ("cannot read the index\n", 1, "the index"),
+    "a reason": ("[rank 5] Not enough disk space\n", 1, "disk space"),
+    "native code's error": ("Error: cannot map the file\n", -6, "cannot map"),
+}
+for name, (words, code, quoted) in ENDS.items():
+    end = words + torchrun(5, code, second=2)
+    status = f"Exited with exit code {code}" if code > 0 else "Aborted"
+    for layout, log in {
+        "a file for each node": {"0.log": WORLD + WAITS, "1.log": end},
+        "one file": WORLD + end + WAITS,
+        "srun": f"{WORLD}{words}srun: error: gpu1: task 5: {status}\n{TASKS}",
+    }.items():
+        entry = None if "checksum" in words else "nccl_watchdog"
+        case(f"{name}, then timeouts: {layout}", log, quoted, [5], entry, says="timed out waiting")
+
+HANG = {"entry": "nccl_watchdog"}
+log = {"0.log": WORLD + WAITS, "1.log": torchrun(5, 3, second=2)}
+case("a bare exit, then timeouts", log, "exitcode: 3", [5], **HANG, says="exited with code 3")
+log = {"0.log": WORLD + WAITS, "1.log": torchrun(5, -6, second=2)}
+case("a bare abort may be an unseen timeout", log, "Watchdog", **HANG)
+log = WORLD + later(torchrun(5, 1, second=30)) + WAITS
+case("a later exit, pasted above the timeouts", log, "Watchdog", **HANG)
+log = {"0.log": f"{WORLD}Refusing to go on\n{WAITS}", "1.log": torchrun(5, 3, second=2)}
+case("the waiting node's last line is not the reason", log, "exitcode: 3", [5], **HANG)
+waits = in_call("all_reduce", GLOO.replace("[", "[gloo/transport/tcp/"), *range(4))
+log = WORLD + torchrun(5, 3, second=2) + waits
+case("gloo would have noticed an exit", log, "Timed out", [], "gloo_timeout")
+
+# ---- No launcher reports it.
+for line in ("CRITICAL a bad checksum", "no more batches"):
+    log = {f"rank{n}.log": steps() + (f"{line}\n" if n == 5 else watchdog([n])) for n in range(8)}
+    case(f"a silent rank's last line: {line}", log, line, [5], **HANG, says="may be why")
+
+# ---- Something signals one of srun's tasks.
+STOP = f"{WORLD}srun: error: gpu1: task 5: Terminated\n"
+for kind, victims in {"gloo": in_call("backward", CLOSED, *but(5)), "NCCL": TASKS}.items():
+    case(f"one task is stopped, under {kind}", STOP + victims, "task 5", [5], "terminated")
+case("one task is stopped, and the log ends", STOP, "task 5", [], "terminated")
+
+# ---- Only the first line of NCCL's word of a lost peer has a rank.
+LOSES = (
+    "[rank0]:[E304 10:00:09.1 ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID 0(default_pg) Rank 0] "
+    "Process group watchdog thread terminated with exception: NCCL error: remote process exited "
+    "or there was a network error, NCCL version 2.21.5\n"
+    "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting "
+    "prematurely.\nLast error:\nsocketProgress: Connection closed by remote peer gpu1<5218>\n"
+)
+log = f"[rank 5] ERROR the gradient is infinite\n{torchrun(5, 3)}{LOSES}"
+case("a logged error, an exit and NCCL's victim", log, "infinite", [5])
+log = {f"rank{n}.log": LOSES.replace("k0]", f"k{n}]").replace("k 0]", f"k {n}]") for n in (0, 1)}
+case("NCCL's victims, each in its file", log, "remote process", [], "connection_closed", **UNKNOWN)
