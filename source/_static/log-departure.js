@@ -24,19 +24,6 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
     return exited.length || !lost.length ? exited : rest;
   }
 
-  function untilTimeouts(job) {
-    const voices = job.events.filter((e) => is("wait", "status", "lost", "symptom")(e) && e.doubt < HANDLED);
-    const waits = voices.filter(is("wait"));
-    const [first, spoke] = [jobs.earliest(waits), new Set([null, ...ranksOf(voices)])];
-    if (!first || blame.outlasted(waits)) return null;
-    const isLater = (event) => 0 < jobs.time(first) && jobs.time(first) <= jobs.time(event);
-    const exits = likely(job, "exit").filter((e) => !spoke.has(e.rank) && before(e, first) && !isLater(e));
-    if (exits.every(({ fields }) => fields.launcher === "table")) return null;
-    const [theirs, own] = [waits, exits].map((events) => new Set(events.map(({ file }) => file)));
-    const said = job.events.filter((e) => e.role === "complaint" && before(e, first));
-    return { ...job, events: [...said, ...exits].sort((a, b) => a.line - b.line), records: job.records.filter(({ name }) => own.has(name) || !theirs.has(name)) };
-  }
-
   function onlyOneStops(job) {
     const [lost, stops] = [victimsOf(job), job.events.filter((e) => e.role === "complaint" && RE.quits.test(e.message))];
     if (lost.reduce((n, e) => n + e.copies, 0) < 2 || new Set(stops.map(({ rank }) => rank)).size !== 1) return null;
@@ -148,20 +135,22 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
     return last && quits(last) ? said.filter(({ line }) => line <= last.line) : said;
   }
 
-  function exitMessage(said) {
+  function exitMessage(said, exits) {
     const [firstStep, style] = [said.find(is("progress"))?.line, ({ message }) => tools.letters(message)];
-    const bare = (event) => event.text === event.message && !RE.attributed.test(event.text);
+    const labelled = (event) => Object.keys(event.labels).length && exits.some((each) => jobs.source(each) === jobs.source(event));
+    const bare = (e) => e.text.slice(labelled(e) ? tools.prefix(e.text, 1).end : 0) === e.message && !RE.attributed.test(e.message);
     const once = (event) => event.role === "other" && said.filter((other) => style(other) === style(event)).length === 1;
     return said.slice(-MOST_AFTER - 1).findLast((event) => bare(event) && once(event) && (firstStep ? firstStep < event.line : event === said.at(-1) || quits(event)) && givesReason(event));
   }
 
   function printed(job) {
-    const [exits, gone, own, closing, quitting, ranked] = [likely(job, "exit"), goneOf(job), [], [], [], []];
+    const [victims, gone, own, closing, quitting, ranked] = [new Set(ranksOf(likely(job, "lost"))), goneOf(job), [], [], [], []];
+    const theirs = likely(job, "exit").filter(({ rank }) => !victims.has(rank));
+    const exits = theirs.length ? theirs : likely(job, "exit");
     const signals = job.events.some(untidy) ? [] : exits.map((event) => event.fields.signal).filter(Boolean);
     if (!(exits.length || gone.length === 1) || signals.some((signal) => signal !== "SIGABRT")) return null;
-    const victims = new Set(ranksOf(likely(job, "lost")));
     const failures = new Map(job.events.filter((e) => e.doubt < HANDLED).map((e) => [e.file, e.line]).reverse());
-    const byExit = gone.length === 1 && exits.every(({ fields }) => fields.code === "1");
+    const byExit = gone.length === 1 && (job.events.some(untidy) || exits.every(({ fields }) => fields.code === "1"));
     const lost = victimsOf(job).filter(({ raised }) => raised);
     let passed;
     for (const record of job.records) {
@@ -171,7 +160,7 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
       const failure = failures.get(record.name) ?? Infinity;
       const upTo = tail.filter((e) => e.line < failure && (e.rank === null || gone.length !== 1));
       const earlier = withoutHeadings(upTo, tail, lost.filter(({ file }) => file === record.name), gone.length);
-      if (byExit) passed ??= exitMessage(earlier);
+      if (byExit) passed ??= exitMessage(earlier, exits);
       closing.push(earlier.filter((e) => !victims.has(e.rank)).slice(-2));
       quitting.push(...[...new Map(tail.filter((e) => gone.includes(e.rank)).map((e) => [e.rank, e])).values()].filter(quits));
     }
@@ -239,5 +228,5 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
     return Object.assign(event, { rank: job.rankOf(event) });
   }
 
-  return { untilTimeouts, stoppedEarly, lastLines, exitedWell, doneAlone, quitsAlone, mishap, parting, tails, speaker, echoed, numbered, logged, printed, likely, victimsOf };
+  return { stoppedEarly, lastLines, exitedWell, doneAlone, quitsAlone, mishap, parting, tails, speaker, echoed, numbered, logged, printed, likely, victimsOf };
 };

@@ -210,7 +210,7 @@ window.rbrLogJob = (tools) => {
       if (ended || (event.role === "stop" && (after(exit) || after(trouble)))) return true;
       if (ending && mayFollow(event) && !before(event, ending)) return true;
       if (wait && event.message.includes("inconsistent 0 params")) return true;
-      if (DATA.sequels.includes(event.entry)) return after(gone);
+      if (DATA.sequels.includes(event.entry)) return after(gone) || stopped;
       if (killed) return ((stopped || after(sweptUp)) && !event.fields.launcher) || after(ownWait) || (event.rank === null && after(wait));
       if (event.role === "cause" && aftermath.has(kind(event)) && after(wait)) return true;
       if (event.role === "cause" && event.raised) {

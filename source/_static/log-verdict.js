@@ -244,15 +244,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
 
   const statusOf = ({ fields }) => fields.signal ?? fields.status ?? `code ${fields.code}`;
 
-  function exitedFirst(job, earlier) {
-    const [left, victims] = [departure.printed(earlier), stuck(job)];
-    if (left?.telling) return fromWords(earlier, left, victims);
-    const exits = departure.likely(earlier, "exit").filter(({ fields }) => fields.signal !== "SIGABRT");
-    if (!exits.length) return null;
-    const summary = say("exited", { who: title(name(ranksOf(exits))), status: statusOf(exits[0]) });
-    const shown = [exits[0], ...(left ? [left.line] : []), ...victims.slice(0, 2)];
-    return finding(summary + whatFollowed(victims), victims[0].entry, ranksOf(exits), shown, say("exited_cause"), say("unknown_advice"));
-  }
+  const lastLine = (last) => say(last.rank === null ? "unknown_above" : "unknown_last", { who: name([last.rank]), message: brief(last) });
 
   function fromWords(job, { line, ranks }, victims) {
     const exits = departure.likely(job, "exit");
@@ -300,7 +292,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const logged = events.filter((e) => e.doubt === HANDLED && !(exit && before(exit, e))).slice(-1);
     if (logged.length) summary += say("unknown_complaint");
     if (last && !logged.some((event) => event.file === last.file && event.line === last.line)) {
-      summary += say(last.rank === null ? "unknown_above" : "unknown_last", { who: name([last.rank]), message: brief(last) });
+      summary += lastLine(last);
     }
     const clearsUp = ({ entry }) => ["job_cancelled", "terminated", "dataloader_worker_died"].includes(entry);
     byRole[3].sort((a, b) => clearsUp(a) - clearsUp(b));
@@ -314,6 +306,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const found = finding(summary, entry, [], [...logged, ...(last ? [last] : []), ...firsts], "", say("unknown_advice"));
     return entry === "abort_at_exit" ? found : { ...found, cause: "" };
   }
+
+  const firstExit = window.rbrLogFirstExit(tools, jobs, blame, departure, { finding, departed, fromCause, fromWords, statusOf, stuck, lastLine });
 
   function attempt(whole, all) {
     const job = { ...whole, events: jobs.withoutConsequences(all, whole) };
@@ -329,10 +323,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       }
       Object.assign(lead, { role: "cause", doubt: LOGGED });
     }
-    const earlier = lead.role === "wait" && departure.untilTimeouts(job);
-    const said = earlier && departure.logged(earlier);
-    if (said) lead = Object.assign(said, { role: "cause", doubt: LOGGED });
-    const gone = earlier && !said && exitedFirst(job, earlier);
+    const gone = firstExit(job, lead);
     if (gone) return [gone];
     if (lead.role === "wait" && jobs.bare(lead)) departure.numbered(job, lead);
     if (lead.role === "wait") return [leftEarly(job) ?? fromWait(job, lead)];

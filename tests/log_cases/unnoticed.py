@@ -1,15 +1,22 @@
-"""A rank is gone, and its peers under NCCL only time out, or hear of it from the network."""
+"""A rank is gone, and its peers on other nodes time out, hang or hear of it from the network."""
 
 from log_cases.parts import (
+    AGENT,
+    BUG,
     CLOSED,
     GLOO,
+    IB,
+    LIMIT,
     UNKNOWN,
     WORLD,
     but,
     case,
     in_call,
+    label,
+    signalled,
     steps,
     torchrun,
+    traceback,
     watchdog,
 )
 
@@ -51,6 +58,43 @@ waits = in_call("all_reduce", GLOO.replace("[", "[gloo/transport/tcp/"), *range(
 log = WORLD + torchrun(5, 3, second=2) + waits
 case("gloo would have noticed an exit", log, "Timed out", [], "gloo_timeout")
 
+# ---- The other node has trouble of another kind.
+STORE = (
+    f"W{AGENT}Sending process 600 closing signal SIGTERM\n"
+    'Traceback (most recent call last):\n  File "/env/bin/torchrun", line 8, in <module>\n'
+    "    sys.exit(main())\ntorch.distributed.elastic.rendezvous.api.RendezvousConnectionError: "
+    "The connection to the C10d store has failed.\n"
+)
+TROUBLES = {
+    "a lost rendezvous": (STORE, "Only after that came"),
+    "a failed transfer": (f"starting\n{IB}{WAITS}", "Only after that came"),
+    "the time limit": (later(LIMIT), "stayed until"),
+}
+for kind, (trouble, says) in TROUBLES.items():
+    for name, (words, code, quoted) in ENDS.items():
+        end = WORLD + words + torchrun(5, code, second=2)
+        entry = "nccl_watchdog" if WAITS in trouble and "checksum" not in words else None
+        for layout, log in {
+            "two files": {"0.log": trouble, "1.log": end},
+            "one": end + trouble,
+        }.items():
+            case(f"{name}, then {kind}: {layout}", log, quoted, [5], entry, says=says)
+log = WORLD + traceback(BUG, top="main") + torchrun(5) + later(LIMIT)
+case("a caught error, an exit and then the time limit", log, BUG, [5], says="stayed until")
+log = f"{WORLD}[rank 5] got SIGUSR1, exiting\n{torchrun(5, second=2)}{LIMIT}"
+case("an exit at the scheduler's warning", log, "TIME LIMIT", [], "time_limit")
+log = {"0.log": f"{WORLD}{STORE}", "1.log": WORLD + IB + torchrun(5, second=2)}
+case("an exit after its own node's network error", log, "NET/IB", [], "infiniband")
+log = {"0.log": WORLD + signalled(15).replace(":09", ":02"), "1.log": STORE}
+case("the store's node is told to stop", log, "death signal", [], "terminated")
+log = {"0.log": STORE, "1.log": WORLD + torchrun(5, 3, second=2)}
+case("a bare exit, then a lost rendezvous", log, "exitcode: 3", **UNKNOWN)
+UNTIDY = "cannot read the index\nterminate called without an active exception\n"
+log = {"0.log": STORE, "1.log": WORLD + UNTIDY + torchrun(5, -6, second=2)}
+case("sys.exit ends in an abort, and the rendezvous is lost", log, "the index", [5])
+log = label("1: ", f"{steps()}cannot read the index\n{torchrun(5)}")
+case("the text of sys.exit under a node's label", log, "the index", [5])
+
 # ---- No launcher reports it.
 for line in ("CRITICAL a bad checksum", "no more batches"):
     log = {f"rank{n}.log": steps() + (f"{line}\n" if n == 5 else watchdog([n])) for n in range(8)}
@@ -74,3 +118,5 @@ log = f"[rank 5] ERROR the gradient is infinite\n{torchrun(5, 3)}{LOSES}"
 case("a logged error, an exit and NCCL's victim", log, "infinite", [5])
 log = {f"rank{n}.log": LOSES.replace("k0]", f"k{n}]").replace("k 0]", f"k {n}]") for n in (0, 1)}
 case("NCCL's victims, each in its file", log, "remote process", [], "connection_closed", **UNKNOWN)
+log = f"{WORLD}[rank 5] Not enough disk space\n{torchrun(5, second=2)}{LOSES}{torchrun(0, -6)}"
+case("last words, and NCCL's victim aborts", log, "disk space", [5], "connection_closed")

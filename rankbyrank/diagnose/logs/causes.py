@@ -60,7 +60,7 @@ def without_consequences(job: Job) -> list[Event]:
         if wait and "inconsistent 0 params" in event.message:  # the count never arrived
             return True
         if event.entry in DATA["sequels"]:
-            return after(gone)
+            return after(gone) or stopped
         if killed:
             # torchrun does not outlive a kill of the whole step, so one that it reports is news.
             swept = (stopped or after(swept_up)) and not event.fields.get("launcher")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from re import Pattern
 
 from rankbyrank.diagnose.logs import blame, lines
-from rankbyrank.diagnose.logs.events import VOICES, Doubt, Event, Record
-from rankbyrank.diagnose.logs.job import Job, earliest, ranks_besides, ranks_of, spawned
+from rankbyrank.diagnose.logs.events import Doubt, Event, Record
+from rankbyrank.diagnose.logs.job import Job, ranks_besides, ranks_of, spawned
 from rankbyrank.diagnose.logs.rules import RE, Index, message_rule
 from rankbyrank.diagnose.logs.tracebacks import said
 
@@ -123,27 +123,6 @@ def ranks_gone(job: Job) -> list[int]:
         return []
     rest = ranks_besides(job, lost)
     return sorted(set(ranks_of(likely(job, "exit"))) & set(rest)) or (rest if lost else [])
-
-
-def until_timeouts(job: Job) -> Job | None:
-    """The job as it was when a rank failed and exited, if the others only timed out later.
-
-    NCCL need not notice that a peer has gone, and a launcher stops only its own node's ranks.
-    """
-    voices = [e for e in job.events if e.role in VOICES and e.doubt < Doubt.HANDLED]
-    waits = [event for event in voices if event.role == "wait"]
-    first, spoke = earliest(waits), {None, *ranks_of(voices)}
-    if not first or blame.outlasted(waits):
-        return None
-    exits = [e for e in likely(job, "exit") if e.rank not in spoke and e.before(first)]
-    # Pasted parts may be in any order, and a table alone has no time to tell.
-    exits = [event for event in exits if not 0 < first.time <= event.time]
-    if all(event.fields.get("launcher") == "table" for event in exits):
-        return None
-    theirs = {event.file for event in waits} - {event.file for event in exits}
-    said = [e for e in job.events if e.role == "complaint" and e.before(first)]
-    records = [record for record in job.records if record.name not in theirs]
-    return replace(job, events=sorted([*said, *exits], key=lambda e: e.line), records=records)
 
 
 def quits(event: Event) -> bool:

@@ -55,15 +55,17 @@ def _only_one_stops(job: Job) -> Event | None:
 
 def printed(job: Job, index: Index) -> Departure | None:
     """The last line of the rank that left or, failing that, the last before the failure."""
-    exits, gone = likely(job, "exit"), ranks_gone(job)
+    followers, gone = set(ranks_of(likely(job, "lost"))), ranks_gone(job)
+    exits = likely(job, "exit")
+    exits = [event for event in exits if event.rank not in followers] or exits  # NCCL's abort
     untidy = any(event.entry == "abort_at_exit" for event in job.events)  # an exit may end in it
     signals = set() if untidy else {e.fields["signal"] for e in exits if "signal" in e.fields}
     if not (exits or len(gone) == 1) or signals - {"SIGABRT"}:
         return None
     own, closing, quitting = list[Event](), list[list[Event]](), list[Event]()
-    followers, passed, ranked = set(ranks_of(likely(job, "lost"))), None, list[Event]()
+    passed, ranked = None, list[Event]()
     lost = grouped((event for event in victims(job) if event.raised), lambda event: event.file)
-    by_exit = len(gone) == 1 and all(event.fields.get("code") == "1" for event in exits)
+    by_exit = len(gone) == 1 and (untidy or all(e.fields.get("code") == "1" for e in exits))
     failures = {e.file: e.line for e in reversed(job.events) if e.doubt < Doubt.HANDLED}
     for record in job.records:
         said_last = list(tail(job, record, index))
@@ -72,7 +74,7 @@ def printed(job: Job, index: Index) -> Departure | None:
         failure = failures.get(record.name, record.end + 1)
         before = [e for e in said_last if e.line < failure and (e.rank is None or len(gone) != 1)]
         before = _without_headings(before, said_last, lost.get(record.name, []), len(gone))
-        passed = passed or (_exit_message(before) if by_exit else None)
+        passed = passed or (_exit_message(before, exits) if by_exit else None)
         closing.append([e for e in before if e.rank not in followers][-2:])
         quitting += filter(quits, {e.rank: e for e in said_last if e.rank in gone}.values())
     if not exits:  # only the others' lost connections show that it left
@@ -120,12 +122,14 @@ def _up_to_stop(said: list[Event], copies: Counter[str]) -> list[Event]:
     return [e for e in said if e.line <= once[-1].line] if once and quits(once[-1]) else said
 
 
-def _exit_message(said: list[Event]) -> Event | None:
+def _exit_message(said: list[Event], exits: list[Event]) -> Event | None:
     """As ``sys.exit`` prints it: with no logger's marks, once, and last or amid the last steps."""
     steps = [event.line for event in said if event.role == "progress"]
     styles = Counter(lines.letters(event.message) for event in said)
     for event in reversed(said[-MOST_AFTER - 1 :]):
-        bare = event.text == event.message and not RE.attributed.search(event.text)
+        labelled = event.labels and any(event.source == each.source for each in exits)  # by srun
+        text = event.text[lines.prefix(event.text, 1).end :] if labelled else event.text
+        bare = text == event.message and not RE.attributed.search(text)
         once = event.role == "other" and styles[lines.letters(event.message)] == 1
         placed = steps[0] < event.line if steps else event is said[-1] or quits(event)
         if bare and once and placed and gives_reason(event):

@@ -14,12 +14,12 @@ _CLEARING_UP = ("job_cancelled", "terminated", "dataloader_worker_died")
 _LEFT = say("left_cause"), say("left_advice")
 
 
-def _stuck(job: Job) -> list[Event]:
+def stuck(job: Job) -> list[Event]:
     return [e for e in job.events if e.role in ("wait", "lost") and e.doubt < Doubt.HANDLED]
 
 
 def left_early(job: Job, index: Index) -> Finding | None:
-    victims = _stuck(job)
+    victims = stuck(job)
     if not victims or blame.outlasted(victims):
         return None
     clean = departure.exited_well(job, ranks_of(victims))
@@ -36,7 +36,7 @@ def left_early(job: Job, index: Index) -> Finding | None:
 
 def ran_short(job: Job, index: Index) -> Finding | None:
     """For when nothing else points to a rank, and only victims have failed."""
-    victims = _stuck(job)
+    victims = stuck(job)
     waiting, exits = ranks_of(victims), departure.likely(job, "exit")
     only_victims = waiting and all(event.rank in waiting for event in (*victims, *exits))
     if not (counts := tallies.short(job, waiting, index) if only_victims else []):
@@ -53,33 +53,20 @@ def departed(job: Job, index: Index) -> Finding:
     if not (left and left.telling):
         found = _dead_worker(job, index) or ran_short(job, index) or _stopped_early(job, index)
         return found or _unknown(job, left.line if left else None, index)
-    return _from_words(job, left, departure.victims(job), index)
+    return from_words(job, left, departure.victims(job), index)
 
 
-def exited_first(job: Job, earlier: Job, index: Index) -> Finding | None:
-    """``earlier`` is the job up to its timeouts. A rank that aborts may have timed out unseen."""
-    left, victims = last_words.printed(earlier, index), _stuck(job)
-    if left and left.telling:
-        return _from_words(earlier, left, victims, index)
-    exits = [e for e in departure.likely(earlier, "exit") if e.fields.get("signal") != "SIGABRT"]
-    if not exits:
-        return None
-    ranks = ranks_of(exits)
-    summary = say("exited", who=title(name(ranks)), status=_status(exits[0]))
-    shown = [exits[0], *([left.line] if left else []), *victims[:2]]
-    words = say("exited_cause"), say("unknown_advice")
-    found = compose(summary + what_followed(victims), victims[0].entry, ranks, shown, index, *words)
-    return replace(found, partial=True)
+def last_line(last: Event) -> str:
+    key = "unknown_above" if last.rank is None else "unknown_last"
+    return say(key, who=name(ranks_of([last])), message=brief(last))
 
 
-def _status(exit_: Event) -> str:
+def status_of(exit_: Event) -> str:
     fields = exit_.fields
     return fields.get("signal") or fields.get("status") or f"code {fields['code']}"
 
 
-def _from_words(
-    job: Job, left: last_words.Departure, victims: list[Event], index: Index
-) -> Finding:
+def from_words(job: Job, left: last_words.Departure, victims: list[Event], index: Index) -> Finding:
     (line, ranks, _), exits = left, departure.likely(job, "exit")
     key = "last_words" if [line.rank] == ranks else "left_after"
     summary = say(key, who=title(name(ranks)), message=brief(line)) + what_followed(victims)
@@ -135,14 +122,13 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
             summary += say("unknown_left", who=name(left))
     if exit_ and exit_.rank not in victims:
         of = "" if exit_.rank is None else f", of rank {exit_.rank}"
-        summary += say("unknown_exit", status=_status(exit_), of=of)
+        summary += say("unknown_exit", status=status_of(exit_), of=of)
         summary += say("unknown_place", place=exit_.place) if exit_.place else ""
     logged = [e for e in job.events if e.doubt == Doubt.HANDLED and not (exit_ and exit_.before(e))]
     if logged:
         summary += say("unknown_complaint")
     if last and not any((e.file, e.line) == (last.file, last.line) for e in logged[-1:]):
-        key = "unknown_above" if last.rank is None else "unknown_last"
-        summary += say(key, who=name(ranks_of(quoted)), message=brief(last))
+        summary += last_line(last)
     by_role["summary"].sort(key=lambda event: event.entry in _CLEARING_UP)
     firsts = [events[0] for events in by_role.values() if events]
     entry = next((e.entry for e in firsts if e.entry not in ("", *_CLEARING_UP)), "")

@@ -10,6 +10,7 @@ from rankbyrank.diagnose.logs import (
     departure,
     echoes,
     errors,
+    first_exit,
     hangs,
     last_words,
     survived,
@@ -25,7 +26,7 @@ from rankbyrank.diagnose.logs.job import (
     stopped_some,
 )
 from rankbyrank.diagnose.logs.rules import RE, Index, say
-from rankbyrank.diagnose.logs.unexplained import departed, exited_first, left_early, ran_short
+from rankbyrank.diagnose.logs.unexplained import departed, left_early, ran_short
 from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title, what_followed
 
 _MOST_FINDINGS = 3
@@ -86,12 +87,8 @@ def _attempt(job: Job, index: Index) -> list[Finding]:
                 return [replace(hangs.finding(hang, index), partial=True)]
             return [left_early(job, index) or departed(job, index)]
         lead.role, lead.doubt = "cause", Doubt.LOGGED
-    if lead.role == "wait" and (earlier := departure.until_timeouts(job)):
-        if said := last_words.logged(earlier):
-            lead = said
-            lead.role, lead.doubt = "cause", Doubt.LOGGED
-        elif gone := exited_first(job, earlier, index):
-            return [gone]
+    if gone := first_exit.finding(job, lead, index):
+        return [gone]
     if lead.role == "wait":
         if lead.bare:
             echoes.numbered(job, lead)

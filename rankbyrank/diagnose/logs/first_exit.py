@@ -1,0 +1,85 @@
+"""Finds a rank that failed and exited before the trouble that would pass for the cause.
+
+A launcher stops only its own node's ranks, and NCCL need not notice that a peer has gone. So the
+other nodes time out, report a network error, lose the rendezvous, or hang until the job is ended.
+"""
+
+from dataclasses import replace
+
+from rankbyrank.diagnose.finding import MAX_EVIDENCE, Evidence, Finding
+from rankbyrank.diagnose.logs import blame, causes, errors, last_words
+from rankbyrank.diagnose.logs.departure import likely
+from rankbyrank.diagnose.logs.events import VOICES, Doubt, Event
+from rankbyrank.diagnose.logs.job import Job, earliest, ranks_of
+from rankbyrank.diagnose.logs.rules import Index, say
+from rankbyrank.diagnose.logs.unexplained import departed, from_words, last_line, status_of, stuck
+from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_followed
+
+_LINGERS = 300  # seconds. An exit nearer to an ending may be at the scheduler's warning of it
+
+
+def finding(job: Job, lead: Event, index: Index) -> Finding | None:
+    if lead.role not in ("wait", "symptom", "ending") or lead.entry == "node_failure":
+        return None
+    first = earliest([lead, *likely(job, "wait"), *likely(job, "symptom")]) or lead
+    exits = _exits_before(job, first)
+    found = _from_exits(job, exits, first, index) if exits else None
+    if not found or lead.role == "wait":
+        return found
+    summary = found.summary + say(f"then_{lead.role}", message=brief(lead))
+    evidence = (*found.evidence[: MAX_EVIDENCE - 1], Evidence(lead.file, lead.line, lead.text))
+    return replace(found, summary=summary, evidence=evidence)
+
+
+def _exits_before(job: Job, first: Event) -> list[Event]:
+    """Of ranks that were no victims. A table alone may have been pasted anywhere."""
+    voices = [e for e in job.events if e.role in VOICES and e.doubt < Doubt.HANDLED]
+    voices = [event for event in voices if event.entry != "abort_at_exit"]
+    waits, spoke = likely(job, "wait"), {None, *ranks_of(voices)}
+    nameless = {e.source: e for e in reversed(voices) if e.rank is None}
+    nodes = {event.file for event in job.launched}
+    others = nodes - {first.file} if first.file in nodes else set()
+    exits = [event for event in likely(job, "exit") if event.rank not in spoke]
+    exits = [event for event in exits if _precedes(event, first, event.file in others)]
+    exits = [e for e in exits if not (e.source in nameless and nameless[e.source].before(e))]
+    pasted = all(event.fields.get("launcher") == "table" for event in exits)
+    return [] if pasted or (waits and blame.outlasted(waits)) else exits
+
+
+def _precedes(exit_: Event, first: Event, elsewhere: bool) -> bool:
+    """Pasted parts may be in any order. A network error often has no time of its own.
+
+    But if that is on another launcher's node, a rank that failed of it would have one too.
+    """
+    if first.role == "ending":
+        return 0 < exit_.since <= first.time - _LINGERS
+    apart = elsewhere and first.role == "symptom" and not first.before(exit_)
+    return (apart or exit_.before(first)) and not 0 < first.time < exit_.time
+
+
+def _from_exits(job: Job, exits: list[Event], first: Event, index: Index) -> Finding | None:
+    """Reads the job as it was then. A rank that aborts may have timed out unseen."""
+    untidy = [event for event in stuck(job) if event.entry == "abort_at_exit"]
+    victims = [event for event in stuck(job) if event.entry != "abort_at_exit"]
+    said = [e for e in job.events if e.role in ("complaint", "cause")]
+    said = [e for e in said if e.before(exits[0]) or e.before(first)]
+    theirs = {event.file for event in (first, *victims)} - {event.file for event in exits}
+    records = [record for record in job.records if record.name not in theirs]
+    events = sorted([*said, *untidy, *exits], key=lambda event: event.line)
+    then = replace(job, events=events, records=records)
+    if error := causes.next_best(then.events) or last_words.logged(then):
+        error.role, error.doubt = "cause", min(error.doubt, Doubt.LOGGED)
+        return errors.finding(replace(job, events=[*then.events, *victims]), error, index)
+    left = last_words.printed(then, index)
+    if left and left.telling:
+        return from_words(then, left, victims, index)
+    if not (exits := [e for e in exits if untidy or e.fields.get("signal") != "SIGABRT"]):
+        return None
+    if not likely(job, "wait"):  # only a hang is explained by an exit that has no reason
+        return departed(then, index)
+    summary = say("exited", who=title(name(ranks_of(exits))), status=status_of(exits[0]))
+    summary += last_line(left.line) if left else ""
+    shown = [exits[0], *([left.line] if left else []), *victims[:2]]
+    entry, words = victims[0].entry, (say("exited_cause"), say("unknown_advice"))
+    found = compose(summary + what_followed(victims), entry, ranks_of(exits), shown, index, *words)
+    return replace(found, partial=True)

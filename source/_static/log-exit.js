@@ -1,0 +1,56 @@
+// A rank that exited before the trouble that would pass for the cause: the twin of first_exit.py in
+// rankbyrank/diagnose/logs/, which gives the reasons. `verdict` is from log-verdict.js.
+window.rbrLogFirstExit = (tools, jobs, blame, departure, verdict) => {
+  "use strict";
+
+  const [{ say }, { is, before, ranksOf, source, time }, { likely }] = [tools, jobs, departure];
+  const { finding, departed, fromCause, fromWords, statusOf, stuck, lastLine } = verdict;
+  const { name, title, brief, whatFollowed } = window.rbrLogWords(tools, jobs);
+  const [LOGGED, LINGERS, MAX_EVIDENCE] = [2, 300, 10];
+
+  function precedes(exit, first, elsewhere) {
+    if (first.role === "ending") return 0 < exit.since && exit.since <= time(first) - LINGERS;
+    const apart = elsewhere && first.role === "symptom" && !before(first, exit);
+    return (apart || before(exit, first)) && !(0 < time(first) && time(first) < time(exit));
+  }
+
+  function exitsBefore(job, first) {
+    const voices = [...["wait", "status", "symptom"].flatMap((role) => likely(job, role)), ...departure.victimsOf(job)];
+    const [waits, spoke] = [likely(job, "wait"), new Set([null, ...ranksOf(voices)])];
+    const nameless = new Map(voices.filter(({ rank }) => rank === null).sort((a, b) => b.line - a.line).map((event) => [source(event), event]));
+    const mayBeVictim = (event) => nameless.has(source(event)) && before(nameless.get(source(event)), event);
+    const nodes = new Set(job.launched.map(({ file }) => file));
+    const elsewhere = ({ file }) => file !== first.file && nodes.has(file) && nodes.has(first.file);
+    const exits = likely(job, "exit").filter((e) => !spoke.has(e.rank) && precedes(e, first, elsewhere(e)) && !mayBeVictim(e));
+    const pasted = exits.every(({ fields }) => fields.launcher === "table");
+    return pasted || (waits.length && blame.outlasted(waits)) ? [] : exits;
+  }
+
+  function fromExits(job, all, first) {
+    const [untidy, victims] = [true, false].map((own) => stuck(job).filter(({ entry }) => (entry === "abort_at_exit") === own));
+    const [own, theirs] = [all, [first, ...victims]].map((events) => new Set(events.map(({ file }) => file)));
+    const said = job.events.filter((e) => is("complaint", "cause")(e) && (before(e, all[0]) || before(e, first)));
+    const records = job.records.filter((record) => own.has(record.name) || !theirs.has(record.name));
+    const then = { ...job, events: [...said, ...untidy, ...all].sort((a, b) => a.line - b.line), records };
+    const error = jobs.nextBest(then.events) ?? departure.logged(then);
+    if (error) return fromCause({ ...job, events: [...then.events, ...victims] }, Object.assign(error, { role: "cause", doubt: Math.min(error.doubt, LOGGED) }), true);
+    const left = departure.printed(then);
+    if (left?.telling) return fromWords(then, left, victims);
+    const exits = all.filter(({ fields }) => untidy.length || fields.signal !== "SIGABRT");
+    if (!exits.length) return null;
+    if (!likely(job, "wait").length) return departed(then);
+    const summary = say("exited", { who: title(name(ranksOf(exits))), status: statusOf(exits[0]) }) + (left ? lastLine(left.line) : "");
+    const shown = [exits[0], ...(left ? [left.line] : []), ...victims.slice(0, 2)];
+    return finding(summary + whatFollowed(victims), victims[0].entry, ranksOf(exits), shown, say("exited_cause"), say("unknown_advice"));
+  }
+
+  return (job, lead) => {
+    if (!is("wait", "symptom", "ending")(lead) || lead.entry === "node_failure") return null;
+    const first = jobs.earliest([lead, ...likely(job, "wait"), ...likely(job, "symptom")]);
+    const exits = exitsBefore(job, first);
+    const found = exits.length ? fromExits(job, exits, first) : null;
+    if (!found || lead.role === "wait") return found;
+    const evidence = [...found.evidence.slice(0, MAX_EVIDENCE - 1), { file: lead.file, line: lead.line, text: lead.text }];
+    return { ...found, summary: found.summary + say(`then_${lead.role}`, { message: brief(lead) }), evidence };
+  };
+};
