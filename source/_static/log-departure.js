@@ -143,12 +143,21 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
     return said.slice(-MOST_AFTER - 1).findLast((event) => bare(event) && once(event) && (firstStep ? firstStep < event.line : event === said.at(-1) || quits(event)) && givesReason(event));
   }
 
+  function objector(said, exit, victims) {
+    const last = new Map(said.filter((e) => e.rank !== null && !victims.has(e.rank) && !before(exit, e)).map((event) => [event.rank, event]));
+    const [reason, other] = [...last.values()].filter(givesReason);
+    const near = reason?.file === exit.file && exit.line - reason.line <= 2 * NEAR;
+    return near && !other && reason.rank ? [reason.rank] : null;
+  }
+
   function printed(job) {
-    const [victims, gone, own, closing, quitting, ranked] = [new Set(ranksOf(likely(job, "lost"))), goneOf(job), [], [], [], []];
+    const [victims, own, closing, quitting, ranked] = [new Set(ranksOf(likely(job, "lost"))), [], [], [], []];
+    let gone = goneOf(job);
     const theirs = likely(job, "exit").filter(({ rank }) => !victims.has(rank));
     const exits = theirs.length ? theirs : likely(job, "exit");
     const signals = job.events.some(untidy) ? [] : exits.map((event) => event.fields.signal).filter(Boolean);
     if (!(exits.length || gone.length === 1) || signals.some((signal) => signal !== "SIGABRT")) return null;
+    if (exits.length && gone.length !== 1 && !ranksOf(exits).length) gone = objector(tails(job), exits[0], victims) ?? gone;
     const failures = new Map(job.events.filter((e) => e.doubt < HANDLED).map((e) => [e.file, e.line]).reverse());
     const byExit = gone.length === 1 && (job.events.some(untidy) || exits.every(({ fields }) => fields.code === "1"));
     const lost = victimsOf(job).filter(({ raised }) => raised);

@@ -8,8 +8,8 @@ window.rbrLogFirstExit = (tools, jobs, blame, departure, verdict) => {
   const { name, title, brief, whatFollowed } = window.rbrLogWords(tools, jobs);
   const [LOGGED, LINGERS, MAX_EVIDENCE] = [2, 300, 10];
 
-  function precedes(exit, first, elsewhere) {
-    if (first.role === "ending") return 0 < exit.since && exit.since <= time(first) - LINGERS;
+  function precedes(exit, first, elsewhere, alone) {
+    if (first.role === "ending") return exit.since ? exit.since <= time(first) - LINGERS : alone && before(exit, first);
     const apart = elsewhere && first.role === "symptom" && !before(first, exit);
     return (apart || before(exit, first)) && !(0 < time(first) && time(first) < time(exit));
   }
@@ -21,7 +21,10 @@ window.rbrLogFirstExit = (tools, jobs, blame, departure, verdict) => {
     const mayBeVictim = (event) => nameless.has(source(event)) && before(nameless.get(source(event)), event);
     const nodes = new Set(job.launched.map(({ file }) => file));
     const elsewhere = ({ file }) => file !== first.file && nodes.has(file) && nodes.has(first.file);
-    const exits = likely(job, "exit").filter((e) => !spoke.has(e.rank) && precedes(e, first, elsewhere(e)) && !mayBeVictim(e));
+    const [started, heard] = [job.nodes, voices].map((events) => new Set(events.map(source)));
+    const theirs = likely(job, "exit").filter((e) => !spoke.has(e.rank) || (e.rank === null && started.has(source(e)) && !heard.has(source(e))));
+    const alone = new Set(theirs.map(({ rank }) => rank)).size === 1 && job.world > 2;
+    const exits = theirs.filter((e) => precedes(e, first, elsewhere(e), alone) && !mayBeVictim(e));
     const pasted = exits.every(({ fields }) => fields.launcher === "table");
     return pasted || (waits.length && blame.outlasted(waits)) ? [] : exits;
   }
@@ -38,7 +41,10 @@ window.rbrLogFirstExit = (tools, jobs, blame, departure, verdict) => {
     if (left?.telling) return fromWords(then, left, victims);
     const exits = all.filter(({ fields }) => untidy.length || fields.signal !== "SIGABRT");
     if (!exits.length) return null;
-    if (!likely(job, "wait").length) return departed(then);
+    if (!likely(job, "wait").length || !ranksOf(exits).length) {
+      const found = departed(then);
+      return { ...found, summary: found.summary + whatFollowed(victims) };
+    }
     const summary = say("exited", { who: title(name(ranksOf(exits))), status: statusOf(exits[0]) }) + (left ? lastLine(left.line) : "");
     const shown = [exits[0], ...(left ? [left.line] : []), ...victims.slice(0, 2)];
     return finding(summary + whatFollowed(victims), victims[0].entry, ranksOf(exits), shown, say("exited_cause"), say("unknown_advice"));
@@ -49,8 +55,9 @@ window.rbrLogFirstExit = (tools, jobs, blame, departure, verdict) => {
     const first = jobs.earliest([lead, ...likely(job, "wait"), ...likely(job, "symptom")]);
     const exits = exitsBefore(job, first);
     const found = exits.length ? fromExits(job, exits, first) : null;
-    if (!found || lead.role === "wait") return found;
-    const evidence = [...found.evidence.slice(0, MAX_EVIDENCE - 1), { file: lead.file, line: lead.line, text: lead.text }];
-    return { ...found, summary: found.summary + say(`then_${lead.role}`, { message: brief(lead) }), evidence };
+    if (!found) return null;
+    const evidence = found.evidence.slice(0, MAX_EVIDENCE - 1);
+    if (!evidence.some(({ file, line }) => file === lead.file && line === lead.line)) evidence.push({ file: lead.file, line: lead.line, text: lead.text });
+    return { ...found, summary: found.summary + (lead.role === "wait" ? "" : say(`then_${lead.role}`, { message: brief(lead) })), evidence };
   };
 };

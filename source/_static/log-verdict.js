@@ -73,7 +73,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (odd) return fromHang(odd);
     if (lead.threaded && !ranksOf(same).length) same = same.concat(likely.filter((e) => RE.thread_gone.test(e.message)));
     if (!lead.raised && (!ranksOf(same).length || same.some((e) => e.rank === null && e.labels.pid))) {
-      const later = likely.filter((e) => e.raised && is("cause", "symptom")(e) && (!killed || e.entry === "dataloader_worker_died"));
+      const end = earliest(likely.filter((e) => e.role === "exit" && before(lead, e)));
+      const later = likely.filter((e) => e.raised && is("cause", "symptom")(e) && !(end && before(end, e)) && (!killed || e.entry === "dataloader_worker_died"));
       same = same.concat(later.filter((e) => topic(e) === topic(later[0]) && topic(e) !== topic(lead)));
     }
     let ranks = ranksOf(same);

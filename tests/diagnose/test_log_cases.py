@@ -7,6 +7,7 @@ from log_cases.ray import snippet
 from log_cases.stacks import timeouts
 
 from rankbyrank.diagnose.logs import diagnose_logs, ray
+from rankbyrank.diagnose.logs.events import Record
 from rankbyrank.diagnose.logs.reader import read
 from rankbyrank.diagnose.logs.rules import installed
 
@@ -187,6 +188,13 @@ def test_ray_s_lists_of_ranks_give_a_bounded_number_of_events():
     (record,) = read([("job.out", [log])], installed(), pasted=False)
     assert len(ray.unfold(record.events())) < 20_000
     assert diagnose({"job.out": log}).findings[0].ranks == (3000,)
+
+
+def test_a_log_s_end_is_not_read_again_for_each_error(monkeypatch):
+    readings, last_rows = [], Record.last_rows
+    monkeypatch.setattr(Record, "last_rows", lambda self: readings.append(1) or last_rows(self))
+    log = steps() + "".join(f"[rank{rank}]: {BUG}\n" for rank in range(500)) + "Job finished\n"
+    assert diagnose({"job.out": log}).warnings and len(readings) < 20
 
 
 def test_deep_stacks_do_not_crowd_out_a_large_hang_s_timeouts():

@@ -44,3 +44,17 @@ case("DeepSpeed: one node's ranks all fail", nodes(0, 4), BUG, [4, 5, 6, 7])
 case("DeepSpeed: some of a node's ranks fail", nodes(0, 3), BUG, says="Several processes")
 case("DeepSpeed: two ranks of each node fail", nodes(2, 2), BUG, says="Several processes")
 case("DeepSpeed: the only node fails", start() + traceback(BUG) * 4, BUG, says="Several processes")
+
+# ---- Its report of a failure has no rank, but the script's last words may.
+GIVES_UP = "[rank {}] Not enough disk space\n"
+case("DeepSpeed: one rank gives a reason", start() + GIVES_UP.format(2) + FAILED, "disk", [2])
+for who in ([0], [1, 2]):
+    log = start() + "".join(map(GIVES_UP.format, who)) + FAILED
+    case(f"DeepSpeed: the reason of {who} may be every rank's", log, "disk", says="not show why")
+WAITS = watchdog(range(4)).replace("10:00", "10:10")
+for words, quoted, ranks in ((GIVES_UP.format(5), "disk", [5]), ("", "return code", [])):
+    log = label("gpu1: ", start(1) + words + FAILED) + label("gpu0: ", WAITS)
+    entry = "nccl_watchdog" if ranks else None
+    case(
+        f"DeepSpeed: a node fails, and one waits: {quoted}", log, quoted, ranks, entry, says="Then"
+    )

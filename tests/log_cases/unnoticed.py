@@ -95,6 +95,17 @@ case("sys.exit ends in an abort, and the rendezvous is lost", log, "the index", 
 log = label("1: ", f"{steps()}cannot read the index\n{torchrun(5)}")
 case("the text of sys.exit under a node's label", log, "the index", [5])
 
+SYSTEM = (
+    "torch.distributed.DistBackendError: NCCL error: unhandled system error, NCCL version 2.21.5"
+)
+log = f"{WORLD}Loss is nan, stopping training\n{torchrun(5)}{in_call('barrier', SYSTEM, 0, 1)}"
+case("a known line does not take its victims' ranks", log, "is nan", [5], "not_finite")
+LEAVES = f"{WORLD}[rank 5] Not enough disk space\n"
+LEAVES += "srun: error: gpu1: task {}: Exited with exit code 1\n"
+case("one task exits, then the time limit", LEAVES.format(5) + LIMIT, "disk space", [5])
+log = LEAVES.replace("task ", "tasks ").format("4-7") + LIMIT
+case("several tasks exit, then the time limit", log, "TIME LIMIT", [], "time_limit")
+
 # ---- No launcher reports it.
 for line in ("CRITICAL a bad checksum", "no more batches"):
     log = {f"rank{n}.log": steps() + (f"{line}\n" if n == 5 else watchdog([n])) for n in range(8)}

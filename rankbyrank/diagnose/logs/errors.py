@@ -54,6 +54,8 @@ def _like(lead: Event, likely: list[Event]) -> list[Event]:
     pids = {event.labels.get("pid") for event in same if event.rank is None} - {None}
     if not lead.raised and (not ranks_of(same) or pids):  # the log may place only some processes
         later = [e for e in likely if e.raised and e.role in ("cause", "symptom")]
+        end = earliest(e for e in likely if e.role == "exit" and lead.before(e))
+        later = [e for e in later if not (end and end.before(e))]  # those are its victims
         later = [e for e in later if not killed or e.entry == "dataloader_worker_died"]
         same += [e for e in later if topic(e) == topic(later[0]) != subject]
     return same

@@ -24,11 +24,11 @@ def finding(job: Job, lead: Event, index: Index) -> Finding | None:
     first = earliest([lead, *likely(job, "wait"), *likely(job, "symptom")]) or lead
     exits = _exits_before(job, first)
     found = _from_exits(job, exits, first, index) if exits else None
-    if not found or lead.role == "wait":
-        return found
-    summary = found.summary + say(f"then_{lead.role}", message=brief(lead))
-    evidence = (*found.evidence[: MAX_EVIDENCE - 1], Evidence(lead.file, lead.line, lead.text))
-    return replace(found, summary=summary, evidence=evidence)
+    if not found:
+        return None
+    more = "" if lead.role == "wait" else say(f"then_{lead.role}", message=brief(lead))
+    quoted = (*found.evidence[: MAX_EVIDENCE - 1], Evidence(lead.file, lead.line, lead.text))
+    return replace(found, summary=found.summary + more, evidence=tuple(dict.fromkeys(quoted)))
 
 
 def _exits_before(job: Job, first: Event) -> list[Event]:
@@ -39,20 +39,26 @@ def _exits_before(job: Job, first: Event) -> list[Event]:
     nameless = {e.source: e for e in reversed(voices) if e.rank is None}
     nodes = {event.file for event in job.launched}
     others = nodes - {first.file} if first.file in nodes else set()
-    exits = [event for event in likely(job, "exit") if event.rank not in spoke]
-    exits = [event for event in exits if _precedes(event, first, event.file in others)]
+    # DeepSpeed's report names no rank, so it counts if its node has no victim.
+    quiet = {event.source for event in job.nodes} - {event.source for event in voices}
+    exits = likely(job, "exit")
+    exits = [e for e in exits if e.rank not in spoke or (e.rank is None and e.source in quiet)]
+    alone = len({event.rank for event in exits}) == 1 and job.size.world > 2
+    exits = [e for e in exits if _precedes(e, first, e.file in others, alone)]
     exits = [e for e in exits if not (e.source in nameless and nameless[e.source].before(e))]
     pasted = all(event.fields.get("launcher") == "table" for event in exits)
     return [] if pasted or (waits and blame.outlasted(waits)) else exits
 
 
-def _precedes(exit_: Event, first: Event, elsewhere: bool) -> bool:
+def _precedes(exit_: Event, first: Event, elsewhere: bool, alone: bool) -> bool:
     """Pasted parts may be in any order. A network error often has no time of its own.
 
     But if that is on another launcher's node, a rank that failed of it would have one too.
     """
+    if first.role == "ending" and not exit_.since:  # a warning would have reached every task
+        return alone and exit_.before(first)
     if first.role == "ending":
-        return 0 < exit_.since <= first.time - _LINGERS
+        return exit_.since <= first.time - _LINGERS
     apart = elsewhere and first.role == "symptom" and not first.before(exit_)
     return (apart or exit_.before(first)) and not 0 < first.time < exit_.time
 
@@ -75,8 +81,9 @@ def _from_exits(job: Job, exits: list[Event], first: Event, index: Index) -> Fin
         return from_words(then, left, victims, index)
     if not (exits := [e for e in exits if untidy or e.fields.get("signal") != "SIGABRT"]):
         return None
-    if not likely(job, "wait"):  # only a hang is explained by an exit that has no reason
-        return departed(then, index)
+    if not (likely(job, "wait") and ranks_of(exits)):  # a bare exit explains only a hang
+        found = departed(then, index)
+        return replace(found, summary=found.summary + what_followed(victims))
     summary = say("exited", who=title(name(ranks_of(exits))), status=status_of(exits[0]))
     summary += last_line(left.line) if left else ""
     shown = [exits[0], *([left.line] if left else []), *victims[:2]]

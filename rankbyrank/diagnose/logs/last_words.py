@@ -62,13 +62,15 @@ def printed(job: Job, index: Index) -> Departure | None:
     signals = set() if untidy else {e.fields["signal"] for e in exits if "signal" in e.fields}
     if not (exits or len(gone) == 1) or signals - {"SIGABRT"}:
         return None
+    tails = [list(tail(job, record, index)) for record in job.records]
+    if exits and len(gone) != 1 and not ranks_of(exits):
+        gone = _objector([event for each in tails for event in each], exits[0], followers) or gone
     own, closing, quitting = list[Event](), list[list[Event]](), list[Event]()
     passed, ranked = None, list[Event]()
     lost = grouped((event for event in victims(job) if event.raised), lambda event: event.file)
     by_exit = len(gone) == 1 and (untidy or all(e.fields.get("code") == "1" for e in exits))
     failures = {e.file: e.line for e in reversed(job.events) if e.doubt < Doubt.HANDLED}
-    for record in job.records:
-        said_last = list(tail(job, record, index))
+    for record, said_last in zip(job.records, tails, strict=True):
         own += [event for event in said_last if [event.rank] == gone][-1:]
         ranked += (event for event in said_last if event.rank is not None)
         failure = failures.get(record.name, record.end + 1)
@@ -98,6 +100,17 @@ def printed(job: Job, index: Index) -> Departure | None:
         return Departure(line, gone, True)
     line = next((event for event in own or above if event.role == "other"), None)
     return Departure(line, gone, False) if line else None
+
+
+def _objector(said: list[Event], exit_: Event, victims: set[int]) -> list[int]:
+    """For an exit with no rank, as DeepSpeed reports it: the one whose last line is a reason.
+
+    Rank 0 may be the only one that logs.
+    """
+    last = {e.rank: e for e in said if e.rank not in (None, *victims) and not exit_.before(e)}
+    reasons = [event for event in last.values() if gives_reason(event)]
+    near = [e for e in reasons if e.file == exit_.file and exit_.line - e.line <= 2 * _NEAR]
+    return ranks_of(near) if len(reasons) == 1 and reasons[0].rank else []
 
 
 def _without_headings(
