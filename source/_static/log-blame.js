@@ -89,9 +89,9 @@ window.rbrLogBlame = (tools, jobs) => {
   const closedBy = (job, stop) => processes(job.launched.filter((e) => e.role === "closed" && source(e) === source(stop))).size;
 
   function lostOneNode(job, stops) {
-    const [lost, node] = [job.events.filter(is("lost")), source(stops[0])];
+    const [lost, node] = [job.events.filter((e) => e.role === "lost" || DATA.sequels.includes(e.entry)), source(stops[0])];
     const alone = stops.every((e) => e.entry === "terminated" && source(e) === node && e.rank === null);
-    return alone && lost.every((e) => source(e) !== node && before(stops[0], e)) && closedBy(job, stops[0]) ? lost : [];
+    return alone && lost.every((e) => source(e) !== node && !before(e, stops[0])) && closedBy(job, stops[0]) ? lost : [];
   }
 
   function lastNode(job, stop, victims) {

@@ -1,6 +1,6 @@
 // A rank that exited before the trouble that would pass for the cause: the twin of first_exit.py in
 // rankbyrank/diagnose/logs/, which gives the reasons. `verdict` is from log-verdict.js.
-window.rbrLogFirstExit = (tools, jobs, blame, departure, verdict) => {
+window.rbrLogFirstExit = (tools, jobs, departure, verdict) => {
   "use strict";
 
   const [{ say }, { is, before, ranksOf, source, time }, { likely }] = [tools, jobs, departure];
@@ -16,7 +16,7 @@ window.rbrLogFirstExit = (tools, jobs, blame, departure, verdict) => {
 
   function exitsBefore(job, first) {
     const voices = [...["wait", "status", "symptom"].flatMap((role) => likely(job, role)), ...departure.victimsOf(job)];
-    const [waits, spoke] = [likely(job, "wait"), new Set([null, ...ranksOf(voices)])];
+    const spoke = new Set([null, ...ranksOf(voices)]);
     const nameless = new Map(voices.filter(({ rank }) => rank === null).sort((a, b) => b.line - a.line).map((event) => [source(event), event]));
     const mayBeVictim = (event) => nameless.has(source(event)) && before(nameless.get(source(event)), event);
     const nodes = new Set(job.launched.map(({ file }) => file));
@@ -26,7 +26,7 @@ window.rbrLogFirstExit = (tools, jobs, blame, departure, verdict) => {
     const alone = new Set(theirs.map(({ rank }) => rank)).size === 1 && job.world > 2;
     const exits = theirs.filter((e) => precedes(e, first, elsewhere(e), alone) && !mayBeVictim(e));
     const pasted = exits.every(({ fields }) => fields.launcher === "table");
-    return pasted || (waits.length && blame.outlasted(waits)) ? [] : exits;
+    return pasted ? [] : exits;
   }
 
   function fromExits(job, all, first) {

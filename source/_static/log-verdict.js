@@ -308,7 +308,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     return entry === "abort_at_exit" ? found : { ...found, cause: "" };
   }
 
-  const firstExit = window.rbrLogFirstExit(tools, jobs, blame, departure, { finding, departed, fromCause, fromWords, statusOf, stuck, lastLine });
+  const firstExit = window.rbrLogFirstExit(tools, jobs, departure, { finding, departed, fromCause, fromWords, statusOf, stuck, lastLine });
 
   function attempt(whole, all) {
     const job = { ...whole, events: jobs.withoutConsequences(all, whole) };

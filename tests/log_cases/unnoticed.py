@@ -56,7 +56,7 @@ log = {"0.log": f"{WORLD}Refusing to go on\n{WAITS}", "1.log": torchrun(5, 3, se
 case("the waiting node's last line is not the reason", log, "exitcode: 3", [5], **HANG)
 waits = in_call("all_reduce", GLOO.replace("[", "[gloo/transport/tcp/"), *range(4))
 log = WORLD + torchrun(5, 3, second=2) + waits
-case("gloo would have noticed an exit", log, "Timed out", [], "gloo_timeout")
+case("an exit, and gloo's timeouts in the next try", log, "exitcode: 3", [5], "gloo_timeout")
 
 # ---- The other node has trouble of another kind.
 STORE = (
@@ -85,8 +85,10 @@ log = f"{WORLD}[rank 5] got SIGUSR1, exiting\n{torchrun(5, second=2)}{LIMIT}"
 case("an exit at the scheduler's warning", log, "TIME LIMIT", [], "time_limit")
 log = {"0.log": f"{WORLD}{STORE}", "1.log": WORLD + IB + torchrun(5, second=2)}
 case("an exit after its own node's network error", log, "NET/IB", [], "infiniband")
-log = {"0.log": WORLD + signalled(15).replace(":09", ":02"), "1.log": STORE}
-case("the store's node is told to stop", log, "death signal", [], "terminated")
+STOPPED = f"{WORLD}{signalled(15)}{STORE.splitlines(True)[0]}".replace(":09", ":02")
+for kind, other in {"its store": STORE, "its ranks": in_call("backward", CLOSED, 4, 5)}.items():
+    log = {"0.log": STOPPED, "1.log": other}
+    case(f"a node is stopped, with {kind}", log, "death signal", [], "terminated", says="one node")
 log = {"0.log": STORE, "1.log": WORLD + torchrun(5, 3, second=2)}
 case("a bare exit, then a lost rendezvous", log, "exitcode: 3", **UNKNOWN)
 UNTIDY = "cannot read the index\nterminate called without an active exception\n"

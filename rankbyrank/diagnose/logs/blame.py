@@ -15,7 +15,7 @@ from rankbyrank.diagnose.logs.job import (
     stopped_some,
     tags_of,
 )
-from rankbyrank.diagnose.logs.rules import RE
+from rankbyrank.diagnose.logs.rules import DATA, RE
 
 
 def exits(job: Job, lead: Event, count: int) -> list[Event]:
@@ -140,11 +140,11 @@ def left_over(job: Job, victims: list[Event]) -> list[int]:
 
 
 def lost_one_node(job: Job, stops: list[Event]) -> list[Event]:
-    """The victims on other nodes, if one launcher alone was told to stop, and they came after."""
-    lost = [event for event in job.events if event.role == "lost"]
+    """The victims on other nodes, if one launcher alone was told to stop, and none came before."""
+    lost = [event for event in job.events if event.role == "lost" or event.entry in DATA["sequels"]]
     node = stops[0].source
     alone = all(e.entry == "terminated" and e.source == node and e.rank is None for e in stops)
-    after = all(event.source != node and stops[0].before(event) for event in lost)
+    after = all(event.source != node and not event.before(stops[0]) for event in lost)
     return lost if alone and after and _closed(job, stops[0]) else []
 
 

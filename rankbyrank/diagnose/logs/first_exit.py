@@ -7,7 +7,7 @@ other nodes time out, report a network error, lose the rendezvous, or hang until
 from dataclasses import replace
 
 from rankbyrank.diagnose.finding import MAX_EVIDENCE, Evidence, Finding
-from rankbyrank.diagnose.logs import blame, causes, errors, last_words
+from rankbyrank.diagnose.logs import causes, errors, last_words
 from rankbyrank.diagnose.logs.departure import likely
 from rankbyrank.diagnose.logs.events import VOICES, Doubt, Event
 from rankbyrank.diagnose.logs.job import Job, earliest, ranks_of
@@ -35,7 +35,7 @@ def _exits_before(job: Job, first: Event) -> list[Event]:
     """Of ranks that were no victims. A table alone may have been pasted anywhere."""
     voices = [e for e in job.events if e.role in VOICES and e.doubt < Doubt.HANDLED]
     voices = [event for event in voices if event.entry != "abort_at_exit"]
-    waits, spoke = likely(job, "wait"), {None, *ranks_of(voices)}
+    spoke = {None, *ranks_of(voices)}
     nameless = {e.source: e for e in reversed(voices) if e.rank is None}
     nodes = {event.file for event in job.launched}
     others = nodes - {first.file} if first.file in nodes else set()
@@ -47,7 +47,7 @@ def _exits_before(job: Job, first: Event) -> list[Event]:
     exits = [e for e in exits if _precedes(e, first, e.file in others, alone)]
     exits = [e for e in exits if not (e.source in nameless and nameless[e.source].before(e))]
     pasted = all(event.fields.get("launcher") == "table" for event in exits)
-    return [] if pasted or (waits and blame.outlasted(waits)) else exits
+    return [] if pasted else exits
 
 
 def _precedes(exit_: Event, first: Event, elsewhere: bool, alone: bool) -> bool:
