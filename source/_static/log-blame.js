@@ -7,7 +7,8 @@ window.rbrLogBlame = (tools, jobs) => {
   const [UNCAUGHT, LOGGED] = [1, 2];
 
   function exits(job, lead, count) {
-    const anywhere = exitsAmong(job.events, lead, count);
+    const own = count === 1 && job.launched.some(({ file }) => file === lead.file);
+    const anywhere = exitsAmong(job.events.filter((e) => !(own && e.role === "exit" && e.file !== lead.file)), lead, count);
     const isHere = (event) => source(event) === source(lead);
     const seen = anywhere.length ? anywhere : exitsAmong(job.events.filter(isHere), lead, count);
     const [waited, rows] = [job.events.filter(is("wait", "lost")), job.launched.filter((e) => isHere(e) && e.fields.rank)];

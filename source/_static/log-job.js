@@ -254,8 +254,9 @@ window.rbrLogJob = (tools) => {
     const errors = likely.filter((e) => e.role === "cause" && (e.entry || !stops.length));
     const [causes, foreign] = [false, true].map((theirs) => errors.filter((e) => RE.bystander.test(e.text) === theirs));
     const narrow = (event) => !DATA.general.includes(event.entry);
+    const workers = symptoms.filter(({ entry }) => entry === "dataloader_worker_died").slice(0, 1);
     const tiers = [
-      ...[causes.filter((e) => e.entry), causes.slice(-1), symptoms.filter(narrow), symptoms],
+      ...[causes.filter((e) => e.entry), causes.slice(-1), workers.filter((e) => !symptoms.some((other) => before(other, e))), symptoms.filter(narrow), symptoms],
       ...[waits.filter((e) => RE.joined.test(e.message)), waits.filter(narrow), waits, stops.filter((e) => e.entry !== "terminated"), stops, foreign],
       likely.filter((e) => e.raised && RE.passes_on.test(e.message)),
     ];

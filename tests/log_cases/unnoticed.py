@@ -91,6 +91,19 @@ for kind, other in {"its store": STORE, "its ranks": in_call("backward", CLOSED,
     case(f"a node is stopped, with {kind}", log, "death signal", [], "terminated", says="one node")
 log = {"0.log": STORE, "1.log": WORLD + torchrun(5, 3, second=2)}
 case("a bare exit, then a lost rendezvous", log, "exitcode: 3", **UNKNOWN)
+WORKER = WORLD + traceback("RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly", 5)
+for kind, other in {"a lost rendezvous": STORE, "a failed transfer": IB}.items():
+    log = {"0.log": other, "1.log": WORKER + torchrun(5, second=2)}
+    case(f"a loader's worker dies, then {kind}", log, "(pid(s) 77)", [5], "dataloader_worker_died")
+log = {"0.log": STORE, "1.log": WORLD + torchrun(5, -6, second=2)}
+case(
+    "another node's exit gives an error no rank",
+    log,
+    "C10d",
+    [],
+    "cannot_reach_store",
+    says="A pro",
+)
 UNTIDY = "cannot read the index\nterminate called without an active exception\n"
 log = {"0.log": STORE, "1.log": WORLD + UNTIDY + torchrun(5, -6, second=2)}
 case("sys.exit ends in an abort, and the rendezvous is lost", log, "the index", [5])

@@ -21,7 +21,9 @@ from rankbyrank.diagnose.logs.rules import DATA, RE
 def exits(job: Job, lead: Event, count: int) -> list[Event]:
     """For errors with no rank: the exits that a launcher saw, if they match them in number."""
     here = [event for event in job.events if event.source == lead.source]
-    seen = _exits(job.events, lead, count) or _exits(here, lead, count)
+    own = count == 1 and any(event.file == lead.file for event in job.launched)  # a node's file
+    near = [e for e in job.events if not (own and e.role == "exit" and e.file != lead.file)]
+    seen = _exits(near, lead, count) or _exits(here, lead, count)
     seen = seen or _whole_node(job, lead, count) or _only_node(job, lead, count)
     seen = seen or _past_last_gpu(job, lead, count)
     victims = ranks_of(event for event in job.events if event.role in ("wait", "lost"))

@@ -177,9 +177,11 @@ def next_best(events: list[Event]) -> Event | None:
     causes = [e for e in causes if not RE.bystander.search(e.text)]
     symptoms = [e for e in likely if e.role == "symptom"]
     waits = [e for e in likely if e.role == "wait"]
+    workers = [e for e in symptoms if e.entry == "dataloader_worker_died"]
     tiers = (
         [e for e in causes if e.entry],
         causes[::-1][:1],  # of the errors that were only logged, the last
+        [e for e in workers[:1] if not any(other.before(e) for other in symptoms)],
         [e for e in symptoms if e.entry not in DATA["general"]],
         symptoms,
         [e for e in waits if RE.joined.search(e.message)],  # the other ranks know less
