@@ -11,9 +11,8 @@ window.rbrLogBlame = (tools, jobs) => {
     const anywhere = exitsAmong(job.events.filter((e) => !(own && e.role === "exit" && e.file !== lead.file)), lead, count);
     const isHere = (event) => source(event) === source(lead);
     const seen = anywhere.length ? anywhere : exitsAmong(job.events.filter(isHere), lead, count);
-    const [waited, rows] = [job.events.filter(is("wait", "lost")), job.launched.filter((e) => isHere(e) && e.fields.rank)];
-    const wholeNode = waited.length && !waited.some(isHere) && ranksOf(rows).length === count;
-    const found = [seen, wholeNode ? rows : [], onlyNode(job, isHere, count)].find((each) => each.length) ?? pastLastGpu(job, lead, isHere, count);
+    const waited = job.events.filter(is("wait", "lost"));
+    const found = [seen, waited.length && !waited.some(isHere) ? wholeNode(job.launched.filter(isHere), count) : [], onlyNode(job, isHere, count)].find((each) => each.length) ?? pastLastGpu(job, lead, isHere, count);
     const victims = new Set(ranksOf(waited));
     return found.some(({ rank }) => victims.has(rank)) ? [] : found;
   }
@@ -43,6 +42,11 @@ window.rbrLogBlame = (tools, jobs) => {
     if (lead.entry !== "invalid_device" || !first || other) return [];
     const fits = first.fields.local > 0 && +first.fields.local === processes(here).size - count;
     return fits ? Array.from({ length: count }, (_, n) => ({ ...first, rank: first.rank + n })) : [];
+  }
+
+  function wholeNode(here, count) {
+    const row = here.find(({ fields }) => fields.rank && fields.local);
+    return row && processes(here).size === count ? Array.from({ length: count }, (_, n) => ({ ...row, rank: row.fields.rank - row.fields.local + n })) : [];
   }
 
   function exitsAmong(events, lead, count) {

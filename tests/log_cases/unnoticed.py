@@ -58,6 +58,10 @@ waits = in_call("all_reduce", GLOO.replace("[", "[gloo/transport/tcp/"), *range(
 log = WORLD + torchrun(5, 3, second=2) + waits
 case("an exit, and gloo's timeouts in the next try", log, "exitcode: 3", [5], "gloo_timeout")
 
+for count, ranks in ((4, [4, 5, 6, 7]), (3, [])):
+    log = {"0.log": WORLD + WAITS, "1.log": traceback(BUG) * count + torchrun(5, second=2)}
+    case(f"{count} errors on a node of four ranks, of which three are stopped", log, BUG, ranks)
+
 # ---- The other node has trouble of another kind.
 STORE = (
     f"W{AGENT}Sending process 600 closing signal SIGTERM\n"

@@ -31,10 +31,14 @@ def exits(job: Job, lead: Event, count: int) -> list[Event]:
 
 
 def _whole_node(job: Job, lead: Event, count: int) -> list[Event]:
-    """As many errors as the node has ranks, while other nodes waited."""
+    """As many errors as the node has ranks, which failed or were stopped, while others waited."""
     waited = {event.source for event in job.events if event.role in ("wait", "lost")}
-    rows = [e for e in job.launched if e.source == lead.source and "rank" in e.fields]
-    return rows if waited and lead.source not in waited and len(ranks_of(rows)) == count else []
+    here = [event for event in job.launched if event.source == lead.source]
+    row = next((event for event in here if {"rank", "local"} <= event.fields.keys()), None)
+    if not (row and waited and lead.source not in waited and len(_processes(here)) == count):
+        return []
+    first = int(row.fields["rank"]) - int(row.fields["local"])
+    return [replace(row, rank=first + n) for n in range(count)]
 
 
 def _only_node(job: Job, lead: Event, count: int) -> list[Event]:
