@@ -13,7 +13,7 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
   const isAdvice = ({ text, message }) => (RE.warning.test(text) && !RE.complaint.test(message)) || RE.advises.test(text);
   const refuses = (event) => RE.refuses.test(event.message) && !isAdvice(event) && !RE.handled.test(event.text);
   const quits = (event) => refuses(event) || RE.quits.test(event.message);
-  const isError = ({ text, message }) => RE.native.test(message) && !RE.handled.test(text) && !RE.bystander.test(text);
+  const isError = ({ text, message }) => (RE.native.test(message) || RE.shell_error.test(message)) && !RE.handled.test(text) && !RE.bystander.test(text);
   const givesReason = (e) => quits(e) || ((e.entry || RE.reason.test(e.message)) && !RE.handled.test(e.text));
 
   function goneOf(job) {
@@ -177,6 +177,7 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
     const above = closing.flatMap((last) => last.slice(-1)).filter((event) => failures.has(event.file));
     const error = gone.length <= 1 && above.find((e) => isError(e) && failures.get(e.file) - e.line <= NEAR);
     const fatal = error ? { line: error, ranks: gone, telling: true } : null;
+    if (error && RE.shell_error.test(error.message) && !own.length && !signals.length) return { ...fatal, ranks: exits.every(({ fields }) => fields.task) ? [] : gone };
     if (signals.length) return fatal;
     const reason = own.find(givesReason);
     const alike = reason && ranked.filter(({ message }) => tools.letters(message) === tools.letters(reason.message));

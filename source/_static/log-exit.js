@@ -22,8 +22,10 @@ window.rbrLogFirstExit = (tools, jobs, departure, verdict) => {
     const nodes = new Set(job.launched.map(({ file }) => file));
     const elsewhere = ({ file }) => file !== first.file && nodes.has(file) && nodes.has(first.file);
     const [started, heard] = [job.nodes, voices].map((events) => new Set(events.map(source)));
-    const theirs = likely(job, "exit").filter((e) => !spoke.has(e.rank) || (e.rank === null && started.has(source(e)) && !heard.has(source(e))));
-    const alone = new Set(theirs.map(({ rank }) => rank)).size === 1 && job.world > 2;
+    const unstarted = !job.records.some(({ progress }) => progress);
+    const ofNode = (e) => (started.has(source(e)) && !heard.has(source(e))) || (unstarted && e.fields.task);
+    const theirs = likely(job, "exit").filter((e) => !spoke.has(e.rank) || (e.rank === null && ofNode(e)));
+    const alone = (job.world > 2 || unstarted) && new Set(theirs.map(({ rank, fields }) => `${rank} ${fields.task}`)).size === 1;
     const exits = theirs.filter((e) => precedes(e, first, elsewhere(e), alone) && !mayBeVictim(e));
     const pasted = exits.every(({ fields }) => fields.launcher === "table");
     return pasted ? [] : exits;
@@ -58,6 +60,6 @@ window.rbrLogFirstExit = (tools, jobs, departure, verdict) => {
     if (!found) return null;
     const evidence = found.evidence.slice(0, MAX_EVIDENCE - 1);
     if (!evidence.some(({ file, line }) => file === lead.file && line === lead.line)) evidence.push({ file: lead.file, line: lead.line, text: lead.text });
-    return { ...found, summary: found.summary + (lead.role === "wait" ? "" : say(`then_${lead.role}`, { message: brief(lead) })), evidence };
+    return { ...found, summary: found.summary + (lead.role === "wait" && ranksOf(likely(job, "wait")).length ? "" : say(lead.role === "ending" ? "then_ending" : "then", { message: brief(lead) })), evidence };
   };
 };

@@ -1,6 +1,6 @@
 """Hangs under srun, which by default lets the other tasks run on when one fails."""
 
-from log_cases.parts import CLOSED, GLOO, case, label, slurm, steps, traceback
+from log_cases.parts import CLOSED, GLOO, LIMIT, case, label, slurm, steps, traceback
 
 
 def report(tasks, ending="Exited with exit code 1"):
@@ -25,6 +25,11 @@ case("srun stops other tasks too", ALONE + MORE, **TIMED_OUT)
 TASK_EXITS = "srun: error: gpu2: task 1: Exited with exit code 1\n"
 for name, (line, entry) in {
     "container does not start": ("slurmstepd: error: pyxis: failed to import docker image", None),
+    "node does not answer": (
+        "srun: error: Task launch for StepId=7.0 failed on node gpu2: No route",
+        None,
+    ),
+    "image is not pulled": ("docker: Error response from daemon: no such image.", None),
     "image is missing": ("FATAL:   could not open image /img/a.sif: no such file", None),
     "mount fails": ("FATAL:   container creation failed: mount source /data doesn't exist", None),
     "driver was replaced": (
@@ -49,3 +54,26 @@ UNIMPORTED = label(
 case("a task's launcher raises", UNIMPORTED + TASK_EXITS, "No module", says="A process raised")
 OWN_IMPORT = UNIMPORTED.replace("/env/bin/torchrun", "/work/fit.py")
 case("a task's script raises the same", OWN_IMPORT + TASK_EXITS, "No module", [1])
+
+# ---- One node's script fails before its launcher starts, and the other node waits for it.
+SHELL = f"/home/me/run.sh: line 4: NODE_RANK: unbound variable\n{TASK_EXITS}"
+LAUNCHER = 'Traceback (most recent call last):\n  File "/env/bin/torchrun", line 8, in <module>\n'
+JOINED = LAUNCHER + (
+    "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. "
+    "1/2 clients joined.\n"
+)
+case("a shell's error", SHELL, "unbound", says="just after this line")
+case(
+    "a shell's error, then a timeout at the start",
+    SHELL + JOINED,
+    "unbound",
+    [],
+    "missing_rank",
+    says="Only after",
+)
+case("a shell's error, then the time limit", SHELL + LIMIT, "unbound", says="stayed until")
+case(
+    "a task exits, then a timeout at the start", TASK_EXITS + JOINED, "task 1", says="not show why"
+)
+case("a timeout at the start, then a task exits", JOINED + TASK_EXITS, "joined", [], "missing_rank")
+case("a shell's error that the job got over", SHELL.replace(TASK_EXITS, steps()))

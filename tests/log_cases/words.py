@@ -1,6 +1,17 @@
 """The many ways in which scripts word the lines that bear on an answer."""
 
-from log_cases.parts import BUG, CLOSED, UNKNOWN, case, in_call, label, steps, torchrun, traceback
+from log_cases.parts import (
+    BUG,
+    CLOSED,
+    OOM,
+    UNKNOWN,
+    case,
+    in_call,
+    label,
+    steps,
+    torchrun,
+    traceback,
+)
 
 STEPS = "".join(label(f"[rank {rank}] ", steps(n, 1)) for n in (1, 2) for rank in range(3))
 VICTIMS = in_call("backward", CLOSED, 0, 1)
@@ -69,6 +80,10 @@ for form in ("len(loader) = {}", "Steps per epoch: {}", "{} mini-batches", "batc
 CRASH = "Segmentation fault (core dumped)"
 for form in ("Input:\n{}\nOutput: a bug\n", "<|user|>\n{}\n<|assistant|>\nno\n"):
     case(f"a sample: {form}", steps() + form.format(traceback(BUG)))
+for form in ("sample generation: '{}'", 'decoded="{}"', "model output: '{}'"):
+    case(f"in quotes: {form}", steps() + form.format(f"If you see {OOM}") + "\n")
+log = f"{steps()}failed at sample 7: '{OOM}'\n"
+case("in quotes, after a word of trouble", log, "out of memory", [], "cuda_out_of_memory")
 case("an answer, and then steps", f"{steps()}Response: it said\n{CRASH}\n{steps(5, 2)}")
 case("an answer, a crash and a bar", f"Response: no\n{traceback(BUG)}1/9 [2.0it/s]\n", BUG)
 case("a paste under a heading", f"Output:\n{traceback(BUG)}Expected output: none\n", BUG)

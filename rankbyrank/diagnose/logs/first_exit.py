@@ -26,7 +26,12 @@ def finding(job: Job, lead: Event, index: Index) -> Finding | None:
     found = _from_exits(job, exits, first, index) if exits else None
     if not found:
         return None
-    more = "" if lead.role == "wait" else say(f"then_{lead.role}", message=brief(lead))
+    key = "then_ending" if lead.role == "ending" else "then"
+    more = (
+        ""
+        if ranks_of(likely(job, "wait")) and lead.role == "wait"
+        else say(key, message=brief(lead))
+    )
     quoted = (*found.evidence[: MAX_EVIDENCE - 1], Evidence(lead.file, lead.line, lead.text))
     return replace(found, summary=found.summary + more, evidence=tuple(dict.fromkeys(quoted)))
 
@@ -42,8 +47,15 @@ def _exits_before(job: Job, first: Event) -> list[Event]:
     # DeepSpeed's report names no rank, so it counts if its node has no victim.
     quiet = {event.source for event in job.nodes} - {event.source for event in voices}
     exits = likely(job, "exit")
-    exits = [e for e in exits if e.rank not in spoke or (e.rank is None and e.source in quiet)]
-    alone = len({event.rank for event in exits}) == 1 and job.size.world > 2
+    unstarted = not any(record.progress for record in job.records)  # so does srun's of a node
+    exits = [
+        e
+        for e in exits
+        if e.rank not in spoke
+        or (e.rank is None and (e.source in quiet or (unstarted and "task" in e.fields)))
+    ]
+    several = job.size.world > 2 or unstarted
+    alone = several and len({(event.rank, event.fields.get("task")) for event in exits}) == 1
     exits = [e for e in exits if _precedes(e, first, e.file in others, alone)]
     exits = [e for e in exits if not (e.source in nameless and nameless[e.source].before(e))]
     pasted = all(event.fields.get("launcher") == "table" for event in exits)

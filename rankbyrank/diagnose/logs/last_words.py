@@ -84,6 +84,9 @@ def printed(job: Job, index: Index) -> Departure | None:
     above = [last[-1] for last in closing if last and last[-1].file in failures]
     adjoining = (e for e in above if _is_error(e) and failures[e.file] - e.line <= _NEAR)
     fatal = next(adjoining, None) if len(gone) <= 1 else None
+    if fatal and RE.shell_error.search(fatal.message) and not (own or signals):
+        by_task = all("task" in event.fields for event in exits)  # which may have been a node
+        return Departure(fatal, [] if by_task else gone, True)
     if signals:  # native code says why it aborts. The script does not.
         return Departure(fatal, gone, True) if fatal else None
     if line := next((event for event in own if gives_reason(event)), None):
@@ -151,6 +154,9 @@ def _exit_message(said: list[Event], exits: list[Event]) -> Event | None:
 
 
 def _is_error(event: Event) -> bool:
-    """It starts as C code's last words do. A logger's ERROR may be about anything."""
+    """It starts as a shell's or C code's last words do. A logger's ERROR may be about anything."""
     excused = RE.handled.search(event.text) or RE.bystander.search(event.text)
-    return bool(RE.native.search(event.message)) and not excused
+    return (
+        bool(RE.native.search(event.message) or RE.shell_error.search(event.message))
+        and not excused
+    )
