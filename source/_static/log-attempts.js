@@ -70,6 +70,12 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
     return after.length && !after.some((event) => before.has(event.rank)) ? 0 : time(after.find(time) ?? end);
   }
 
+  function prepared(record, events, everything) {
+    const likely = events.filter((event) => event.doubt < HANDLED);
+    const last = likely.every((event) => event.fields.task && event.role === "exit") && likely.at(-1);
+    return last && everything.some((e) => is("agent", "node")(e) && e.line > last.line) && !last.progress && ranToEnd(record) ? last.line : 0;
+  }
+
   function relaunched(record, events, everything) {
     const launch = everything.findLast(is("agent", "node"));
     const end = launch && events.findLast((e) => e.line < launch.line && source(e) === source(launch) && e.doubt === NONE && time(e));
@@ -83,7 +89,7 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
   function lastStart(record, events, everything, again) {
     const last = events.findLast((event) => event.doubt < HANDLED);
     const reported = again && last?.fields.launcher === "torchrun" ? last.line : 0;
-    const line = Math.max(resumed(record, events), restarted(record, events), requeued(record, events), reported);
+    const line = Math.max(resumed(record, events), restarted(record, events), requeued(record, events), prepared(record, events, everything), reported);
     const launch = relaunched(record, events, everything);
     return launch?.line >= line ? launch : { line, chained: false };
   }

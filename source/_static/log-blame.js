@@ -17,6 +17,11 @@ window.rbrLogBlame = (tools, jobs) => {
     return found.some(({ rank }) => victims.has(rank)) ? [] : found;
   }
 
+  function finishedNode(job, barrier, victims) {
+    const [ranks, waiting] = [ranksOf(job.roster.filter((each) => source(each) === source(barrier))), new Set(ranksOf(victims))];
+    return victims.length && !ranks.some((rank) => waiting.has(rank)) ? ranks : [];
+  }
+
   function killedPod(job) {
     let [pods, described] = [new Set(), ""];
     for (const { text } of job.records.flatMap(tools.lastRows)) {
@@ -237,5 +242,5 @@ window.rbrLogBlame = (tools, jobs) => {
   const reason = (job, lead) =>
     DATA.reasons[lead.entry] && [...survivedBefore(job, lead), ...[...job.events, ...job.survived].filter(isReport)].find((e) => DATA.reasons[lead.entry].includes(e.entry));
 
-  return { byCulprit, skipped, stalled, deadThread, stray, outlived, besideHang, recurs, reason, exits, firstOut, filteredOut, killedPod, leftOver, lostOneNode, lastNode, outlasted, leftEarly, followers, compares, outOfStep, outvoted, named };
+  return { byCulprit, skipped, stalled, deadThread, stray, outlived, besideHang, recurs, reason, exits, firstOut, filteredOut, finishedNode, killedPod, leftOver, lostOneNode, lastNode, outlasted, leftEarly, followers, compares, outOfStep, outvoted, named };
 };

@@ -144,10 +144,11 @@ window.rbrLogCaught = (tools, is, origin, source, bare, isBroken, ranToEnd) => {
     return (e) => e.role === "cause" && e.doubt === LOGGED && quiet.has(e.file) && !tools.prefixed(e) && !e.delayed && early.has(wording(e));
   }
 
-  function tidiedUp({ finish }, events, completed) {
+  function tidiedUp(record, events, completed) {
     const after = events.filter((event) => event.doubt < LOGGED);
     const cancelled = after.some((e) => e.fields.launcher === "step") || (after.length && after.every((e) => e.fields.launcher === "shell"));
-    return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && (completed || (finish && finish < after[0].line && after[0].line <= finish + 5));
+    const isAbove = ({ number, text }) => number < after[0].line && after[0].line <= number + 5 && RE.finish.test(text);
+    return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && (completed || tools.lastRows(record).some(isAbove));
   }
 
   function wereData(records, errors) {

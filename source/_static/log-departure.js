@@ -15,6 +15,7 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
   const quits = (event) => refuses(event) || RE.quits.test(event.message);
   const isError = ({ text, message }) => (RE.native.test(message) || RE.shell_error.test(message)) && !RE.handled.test(text) && !RE.bystander.test(text);
   const givesReason = (e) => quits(e) || ((e.entry || RE.reason.test(e.message)) && !RE.handled.test(e.text));
+  const explains = (e) => RE.grave.test(e.text) || RE.stops_early.test(e.message) || givesReason(e);
 
   function goneOf(job) {
     const [lost, exits] = [victimsOf(job), new Set(ranksOf(likely(job, "exit")))];
@@ -109,7 +110,6 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
   function parting(job, ranks) {
     const said = ranks.length ? tails(job) : [];
     const last = new Map(said.map((event) => [speaker(event), event]));
-    const explains = (e) => RE.grave.test(e.text) || RE.stops_early.test(e.message) || givesReason(e);
     return firstUnusual([...last.values()].filter(explains), said, ranks);
   }
 
@@ -161,13 +161,14 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
     const failures = new Map(job.events.filter((e) => e.doubt < HANDLED).map((e) => [e.file, e.line]).reverse());
     const byExit = gone.length === 1 && (job.events.some(untidy) || exits.every(({ fields }) => fields.code === "1"));
     const lost = victimsOf(job).filter(({ raised }) => raised);
+    const onNodes = new Map(exits.filter(({ labels }) => Object.keys(labels).length).map((e) => [jobs.source(e), e.line]).reverse());
     let passed;
     for (const record of job.records) {
       const tail = tailOf(job, record);
       own.push(...tail.filter((event) => gone.length === 1 && event.rank === gone[0]).slice(-1));
       ranked.push(...tail.filter(({ rank }) => rank !== null));
       const failure = failures.get(record.name) ?? Infinity;
-      const upTo = tail.filter((e) => e.line < failure && (e.rank === null || gone.length !== 1));
+      const upTo = tail.filter((e) => e.line < (onNodes.get(jobs.source(e)) ?? failure) && (e.rank === null || gone.length !== 1));
       const earlier = withoutHeadings(upTo, tail, lost.filter(({ file }) => file === record.name), gone.length);
       if (byExit) passed ??= exitMessage(earlier, exits);
       closing.push(earlier.filter((e) => !victims.has(e.rank)).slice(-2));
@@ -179,10 +180,10 @@ window.rbrLogDeparture = (tools, jobs, blame) => {
     const fatal = error ? { line: error, ranks: gone, telling: true } : null;
     if (error && RE.shell_error.test(error.message) && !own.length && !signals.length) return { ...fatal, ranks: exits.every(({ fields }) => fields.task) ? [] : gone };
     if (signals.length) return fatal;
-    const reason = own.find(givesReason);
+    const reason = own.find(explains);
     const alike = reason && ranked.filter(({ message }) => tools.letters(message) === tools.letters(reason.message));
     if (reason) return { line: reason, ranks: ranksOf(alike).length === 1 ? gone : [], telling: true };
-    if (victims.size && quitting.length && String(ranksOf(quitting)) === String(gone)) return { line: quitting[0], ranks: gone, telling: true };
+    if (victims.size && quitting.length && String(ranksOf(quitting)) === String(gone)) return { line: quitting[0], ranks: RE.waited.test(quitting[0].message) ? [] : gone, telling: true };
     for (const last of closing.filter((lines) => lines.length)) {
       const line = last.at(-1).role === "progress" && !quits(last.at(-1)) ? last[0] : last.at(-1);
       if (quits(line)) return { line, ranks: gone.length === 1 && last.filter(quits).length === 1 ? gone : [], telling: true };

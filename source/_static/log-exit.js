@@ -8,32 +8,38 @@ window.rbrLogFirstExit = (tools, jobs, departure, verdict) => {
   const { name, title, brief, whatFollowed } = window.rbrLogWords(tools, jobs);
   const [LOGGED, LINGERS, MAX_EVIDENCE] = [2, 300, 10];
 
-  function precedes(exit, first, elsewhere, alone) {
-    if (first.role === "ending") return exit.since ? exit.since <= time(first) - LINGERS : alone && before(exit, first);
-    const apart = elsewhere && first.role === "symptom" && !before(first, exit);
-    return (apart || before(exit, first)) && !(0 < time(first) && time(first) < time(exit));
+  const isUnstarted = (job) => !job.records.some(({ progress }) => progress);
+  const filesOf = (events) => new Set(events.map(({ file }) => file));
+
+  function ofNoVictims(job, voices) {
+    const [spoke, unstarted] = [new Set(ranksOf(voices)), isUnstarted(job)];
+    const nameless = new Map(voices.filter(({ rank }) => rank === null).reverse().map((event) => [source(event), event]));
+    const [started, heard] = [job.nodes, voices].map((events) => new Set(events.map(source)));
+    return likely(job, "exit").filter((exit) => {
+      const node = source(exit);
+      if (nameless.has(node) && before(nameless.get(node), exit)) return false;
+      return exit.rank === null ? (started.has(node) && !heard.has(node)) || (unstarted && exit.fields.task) : !spoke.has(exit.rank);
+    });
+  }
+
+  function longBefore(job, exits, ending) {
+    const alone = (job.world > 2 || isUnstarted(job)) && new Set(exits.map(({ rank, fields }) => `${rank} ${fields.task}`)).size === 1;
+    return exits.filter((e) => (e.since ? e.since <= time(ending) - LINGERS : alone && before(e, ending)));
   }
 
   function exitsBefore(job, first) {
-    const voices = [...["wait", "status", "symptom"].flatMap((role) => likely(job, role)), ...departure.victimsOf(job)];
-    const spoke = new Set([null, ...ranksOf(voices)]);
-    const nameless = new Map(voices.filter(({ rank }) => rank === null).sort((a, b) => b.line - a.line).map((event) => [source(event), event]));
-    const mayBeVictim = (event) => nameless.has(source(event)) && before(nameless.get(source(event)), event);
-    const nodes = new Set(job.launched.map(({ file }) => file));
-    const elsewhere = ({ file }) => file !== first.file && nodes.has(file) && nodes.has(first.file);
-    const [started, heard] = [job.nodes, voices].map((events) => new Set(events.map(source)));
-    const unstarted = !job.records.some(({ progress }) => progress);
-    const ofNode = (e) => (started.has(source(e)) && !heard.has(source(e))) || (unstarted && e.fields.task);
-    const theirs = likely(job, "exit").filter((e) => !spoke.has(e.rank) || (e.rank === null && ofNode(e)));
-    const alone = (job.world > 2 || unstarted) && new Set(theirs.map(({ rank, fields }) => `${rank} ${fields.task}`)).size === 1;
-    const exits = theirs.filter((e) => precedes(e, first, elsewhere(e), alone) && !mayBeVictim(e));
-    const pasted = exits.every(({ fields }) => fields.launcher === "table");
-    return pasted ? [] : exits;
+    const voices = job.events.filter((e) => is("wait", "status", "lost", "symptom")(e) && e.doubt <= LOGGED && e.entry !== "abort_at_exit");
+    const [nodes, heard] = [filesOf([...job.launched, ...likely(job, "exit").filter(({ fields }) => fields.local)]), filesOf(voices)];
+    const isQuiet = ({ file }) => nodes.has(first.file) && nodes.has(file) && !heard.has(file);
+    const precedes = (e) => (before(e, first) || (isQuiet(e) && !before(first, e))) && !(0 < time(first) && time(first) < time(e));
+    const all = ofNoVictims(job, voices);
+    const exits = first.role === "ending" ? longBefore(job, all, first) : all.filter(precedes);
+    return exits.every(({ fields }) => fields.launcher === "table") ? [] : exits;
   }
 
   function fromExits(job, all, first) {
     const [untidy, victims] = [true, false].map((own) => stuck(job).filter(({ entry }) => (entry === "abort_at_exit") === own));
-    const [own, theirs] = [all, [first, ...victims]].map((events) => new Set(events.map(({ file }) => file)));
+    const [own, theirs] = [all, [first, ...victims]].map(filesOf);
     const said = job.events.filter((e) => is("complaint", "cause")(e) && (before(e, all[0]) || before(e, first)));
     const records = job.records.filter((record) => own.has(record.name) || !theirs.has(record.name));
     const then = { ...job, events: [...said, ...untidy, ...all].sort((a, b) => a.line - b.line), records };

@@ -122,6 +122,10 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
       ranks = blame.killedPod(job);
       if (ranks.length) summary += say("in_pod", { who: name(ranks) });
     }
+    if (lead.entry === "exit_barrier" && !ranks.length) {
+      ranks = blame.finishedNode(job, lead, victims);
+      if (ranks.length) summary += say("finished_node", { who: name(ranks) });
+    }
     const gone = [...exits, ...guessed];
     summary += guessed.length && ranks.length ? say("first_out") : ifLocal(job, gone.length ? gone : same, ranks);
     const mayBeAny = lead.raised && (lead.doubt === LOGGED || lead.threaded) && jobs.bare(lead) && victims.some(tools.prefixed);
@@ -278,6 +282,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     if (departure.victimsOf(job).length) byRole[0] = departure.victimsOf(job);
     const victims = new Set(ranksOf(byRole[0]));
     if (byRole[1].some((e) => !victims.has(e.rank))) byRole[1] = byRole[1].filter((e) => !victims.has(e.rank));
+    if (victims.size && ranksOf(byRole[1]).length) byRole[1] = byRole[1].filter(({ rank }) => rank !== null);
     const [lost, exit] = byRole.slice(0, 2).map(earliest);
     let summary = say("unknown");
     if (lost?.entry === "connection_closed") {

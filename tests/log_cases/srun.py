@@ -1,6 +1,6 @@
 """Hangs under srun, which by default lets the other tasks run on when one fails."""
 
-from log_cases.parts import CLOSED, GLOO, LIMIT, case, label, slurm, steps, traceback
+from log_cases.parts import AGENT, CLOSED, GLOO, LIMIT, case, label, slurm, steps, traceback
 
 
 def report(tasks, ending="Exited with exit code 1"):
@@ -77,3 +77,26 @@ case(
 )
 case("a timeout at the start, then a task exits", JOINED + TASK_EXITS, "joined", [], "missing_rank")
 case("a shell's error that the job got over", SHELL.replace(TASK_EXITS, steps()))
+
+# ---- Steps other than the training's.
+RUN = f"W{AGENT}Setting OMP_NUM_THREADS environment variable for each process to be 1\n{steps()}"
+case("a step fails before the training", f"{TASK_EXITS}{RUN}Training finished\n")
+log = f"{TASK_EXITS}{steps()}Job finished\n"
+case("a task fails, and buffers and an echo follow", log, "task 1", says="does not show why")
+log = f"{steps()}Training finished\n{slurm(what='STEP 77.0')}Job finished\n"
+case("a monitor is stopped between the script's word and an echo", log)
+log = f"{steps()}Job 77 finished: State=FAILED ExitCode=1:0\n"
+case("the batch script prints the job's state", log, "FAILED", says="does not show why")
+
+# ---- The ranks of one node look for the store at another address.
+REFUSED = "torch.distributed.DistNetworkError: The client socket has timed out after 600000ms"
+for count, ranks in ((2, [2, 3]), (3, [])):
+    store = JOINED.splitlines()[-1].replace("1/2", f"{count}/4")
+    log = "".join(traceback(f"{REFUSED} while trying to connect to (a, 1).", n) for n in (2, 3))
+    case(
+        f"two cannot connect, and {count} join",
+        log + traceback(store, 0),
+        "socket",
+        ranks,
+        "cannot_reach_store",
+    )

@@ -62,6 +62,34 @@ for count, ranks in ((4, [4, 5, 6, 7]), (3, [])):
     log = {"0.log": WORLD + WAITS, "1.log": traceback(BUG) * count + torchrun(5, second=2)}
     case(f"{count} errors on a node of four ranks, of which three are stopped", log, BUG, ranks)
 
+SPAWN = "torch.multiprocessing.spawn.ProcessExitedException: process {} terminated with {}"
+PLACES = "".join(f"RANK={4 + n} LOCAL_RANK={n}\n" for n in range(4))
+log = {
+    "0.log": WORLD + later(watchdog(range(4))) + traceback(SPAWN.format(0, "signal SIGABRT")),
+    "1.log": PLACES + traceback(SPAWN.format(3, "exit code 6")),
+}
+case("mp.spawn's report has no time", log, "code 6", [7], **HANG)
+BARRIER = f"{PLACES}E{AGENT}Error waiting on exit barrier. Elapsed: 300.1 seconds\n"
+for name, other, ranks in (("hang", WAITS, [4, 5, 6, 7]), ("say nothing", "", [])):
+    log = label("0: ", WORLD) + label("1: ", BARRIER) + label("0: ", other)
+    case(f"a node's ranks finish, and the others {name}", log, "barrier", ranks, "exit_barrier")
+VICTIMS = in_call("backward", CLOSED, 0, 1)
+log = f"{WORLD}[rank 5] the GPU is too hot, leaving\n{torchrun(5, 75)}{VICTIMS}"
+case("a rank says that it leaves, and fails", log, "too hot", [5], "connection_closed")
+for line, ranks in (("a bad shard", [4, 5]), ("waited 300 s for the others", [])):
+    ends = "".join(f"[rank {n}] {line}, exiting\n{torchrun(n, 2)}" for n in (4, 5))
+    case(f"two ranks give up: {line}", WORLD + ends + VICTIMS, line, ranks, "connection_closed")
+log = label("1: ", torchrun(5, 2)) + label("0: ", f"the loss is NaN, stopping\n{torchrun(0, 2)}")
+case("one node's reason follows another's table", log, "is NaN", says="just after this line")
+log = {
+    "0.log": f"{WORLD}{VICTIMS}run.sh: line 4: 40 Aborted (core dumped) python fit.py\n",
+    "1.log": torchrun(5, 7),
+}
+case("an exit with no rank may be a victim's", log, CLOSED, [], "connection_closed", says="code 7")
+EVENT = "41s  Normal  Preempted  pod/fit-1  Preempted by pod 5c1f on node gpu1\n"
+log = {"events.txt": EVENT, "1.log": WORLD + signalled(15)}
+case("a pod's event says that it was preempted", log, "by pod", [], "preempted")
+
 # ---- The other node has trouble of another kind.
 STORE = (
     f"W{AGENT}Sending process 600 closing signal SIGTERM\n"

@@ -26,6 +26,7 @@ def last_start(record: Record, events: list[Event], everything: list[Event], aga
     """
     lines = [_resumed(record, events), _restarted(record, events), _requeued(record, events)]
     likely = [event for event in events if event.doubt < Doubt.HANDLED]
+    lines.append(_prepared(record, likely, everything))
     # When torchrun gives up, a table follows its report of a failure.
     lines += [e.line for e in likely[-1:] if again and e.fields.get("launcher") == "torchrun"]
     return max(Start(max(lines)), _relaunched(record, events, everything))
@@ -192,6 +193,15 @@ def _requeued(record: Record, events: list[Event]) -> int:
     last = max(events, key=lambda event: (event.doubt == Doubt.NONE, event.line))
     steps, finished = _went_on(record, last.line, last.progress, None)
     return last.line if finished and steps >= 3 else 0
+
+
+def _prepared(record: Record, likely: list[Event], everything: list[Event]) -> int:
+    """Only a step of srun's failed, and then a launcher started and the training ran to its end."""
+    if not (likely and all("task" in e.fields and e.role == "exit" for e in likely)):
+        return 0
+    line = likely[-1].line
+    launched = any(event.role in LAUNCHES and event.line > line for event in everything)
+    return line if launched and not likely[-1].progress and ran_to_end(record) else 0
 
 
 def _relaunched(record: Record, events: list[Event], everything: list[Event]) -> Start:

@@ -138,6 +138,12 @@ def killed_pod(job: Job) -> list[int]:
     return sorted({rank for rank, place in places if pod in RE.name_part.findall(place)})
 
 
+def finished_node(job: Job, barrier: Event, victims: list[Event]) -> list[int]:
+    """The ranks that started under a launcher that waited at its exit barrier, if others hung."""
+    ranks = {each.rank for each in job.size.roster if each.source == barrier.source}
+    return sorted(ranks) if victims and ranks.isdisjoint(ranks_of(victims)) else []
+
+
 def left_over(job: Job, victims: list[Event]) -> list[int]:
     """The one rank that is no victim, in a job of known size or with a file for each rank."""
     rest = ranks_besides(job, victims)

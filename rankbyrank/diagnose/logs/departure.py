@@ -88,10 +88,11 @@ def parting(job: Job, ranks: list[int], index: Index) -> Event | None:
     """A rank's very last line, if it gives a reason to stop that no other rank's line does."""
     said_last = [event for record in job.records if ranks for event in tail(job, record, index)]
     last = {speaker(event): event for event in said_last}
-    return _first_unusual(filter(_explains, last.values()), said_last, ranks)
+    return _first_unusual(filter(explains, last.values()), said_last, ranks)
 
 
-def _explains(event: Event) -> bool:
+def explains(event: Event) -> bool:
+    """As the last line of a rank that is known to be gone."""
     stops = RE.grave.search(event.text) or RE.stops_early.search(event.message)
     return bool(stops) or gives_reason(event)
 

@@ -140,6 +140,12 @@ def finding(job: Job, lead: Event, index: Index, first: bool = True) -> Finding:
         summary += say("outvoted" if blameless else "named", who=name(ranks)) if ranks else ""
     if lead.entry == "exit_code_9" and not ranks and (ranks := blame.killed_pod(job)):
         summary += say("in_pod", who=name(ranks))
+    if (
+        lead.entry == "exit_barrier"
+        and not ranks
+        and (ranks := blame.finished_node(job, lead, victims))
+    ):
+        summary += say("finished_node", who=name(ranks))
     summary += say("first_out") if guessed and ranks else _if_local(job, exits or same, ranks)
     summary += (
         say("unowned") if ranks and not (mine or guessed) and _may_be_any(lead, victims) else ""

@@ -92,11 +92,11 @@ def tidied_up(record: Record, events: list[Event], completed: bool) -> bool:
     """What ran beside the training, such as a monitor, is stopped when that is done."""
     after = [event for event in events if event.doubt < Doubt.LOGGED]
     by = [event.fields.get("launcher") for event in after]
-    return (
-        ("step" in by or set(by) == {"shell"})
-        and all(event.role in ("stop", "summary") and not event.raised for event in after)
-        and (completed or 0 < record.finish < after[0].line <= record.finish + 5)
-    )
+    stopped = all(event.role in ("stop", "summary") and not event.raised for event in after)
+    if not (stopped and ("step" in by or set(by) == {"shell"})):
+        return False
+    above = (row for number, row in record.last_rows() if 0 < after[0].line - number <= 5)
+    return completed or any(map(RE.finish.search, above))
 
 
 def only_samples(record: Record, events: list[Event]) -> bool:

@@ -27,52 +27,55 @@ def finding(job: Job, lead: Event, index: Index) -> Finding | None:
     if not found:
         return None
     key = "then_ending" if lead.role == "ending" else "then"
-    more = (
-        ""
-        if ranks_of(likely(job, "wait")) and lead.role == "wait"
-        else say(key, message=brief(lead))
-    )
+    told = lead.role == "wait" and ranks_of(likely(job, "wait"))  # among the victims
+    more = "" if told else say(key, message=brief(lead))
     quoted = (*found.evidence[: MAX_EVIDENCE - 1], Evidence(lead.file, lead.line, lead.text))
     return replace(found, summary=found.summary + more, evidence=tuple(dict.fromkeys(quoted)))
 
 
 def _exits_before(job: Job, first: Event) -> list[Event]:
-    """Of ranks that were no victims. A table alone may have been pasted anywhere."""
+    """Of processes that were no victims. A table alone may have been pasted anywhere."""
     voices = [e for e in job.events if e.role in VOICES and e.doubt < Doubt.HANDLED]
     voices = [event for event in voices if event.entry != "abort_at_exit"]
-    spoke = {None, *ranks_of(voices)}
-    nameless = {e.source: e for e in reversed(voices) if e.rank is None}
-    nodes = {event.file for event in job.launched}
-    others = nodes - {first.file} if first.file in nodes else set()
-    # DeepSpeed's report names no rank, so it counts if its node has no victim.
-    quiet = {event.source for event in job.nodes} - {event.source for event in voices}
-    exits = likely(job, "exit")
-    unstarted = not any(record.progress for record in job.records)  # so does srun's of a node
-    exits = [
-        e
-        for e in exits
-        if e.rank not in spoke
-        or (e.rank is None and (e.source in quiet or (unstarted and "task" in e.fields)))
-    ]
-    several = job.size.world > 2 or unstarted
-    alone = several and len({(event.rank, event.fields.get("task")) for event in exits}) == 1
-    exits = [e for e in exits if _precedes(e, first, e.file in others, alone)]
-    exits = [e for e in exits if not (e.source in nameless and nameless[e.source].before(e))]
-    pasted = all(event.fields.get("launcher") == "table" for event in exits)
-    return [] if pasted else exits
-
-
-def _precedes(exit_: Event, first: Event, elsewhere: bool, alone: bool) -> bool:
-    """Pasted parts may be in any order. A network error often has no time of its own.
-
-    But if that is on another launcher's node, a rank that failed of it would have one too.
-    """
-    if first.role == "ending" and not exit_.since:  # a warning would have reached every task
-        return alone and exit_.before(first)
+    exits = _of_no_victims(job, voices)
     if first.role == "ending":
-        return exit_.since <= first.time - _LINGERS
-    apart = elsewhere and first.role == "symptom" and not first.before(exit_)
-    return (apart or exit_.before(first)) and not 0 < first.time < exit_.time
+        exits = _long_before(job, exits, first)
+    else:
+        # Times may be missing. But a node that failed of another's trouble would have said so.
+        spawners = (event for event in likely(job, "exit") if "local" in event.fields)
+        nodes = {event.file for event in (*job.launched, *spawners)}
+        quiet = nodes - {event.file for event in voices} if first.file in nodes else set()
+        exits = [e for e in exits if e.before(first) or (e.file in quiet and not first.before(e))]
+        exits = [e for e in exits if not 0 < first.time < e.time]  # parts pasted out of order
+    return [] if all(event.fields.get("launcher") == "table" for event in exits) else exits
+
+
+def _of_no_victims(job: Job, voices: list[Event]) -> list[Event]:
+    """A report with no rank counts if DeepSpeed's node has no victim, or srun's never started."""
+    spoke, nameless = set(ranks_of(voices)), {e.source: e for e in voices[::-1] if e.rank is None}
+    quiet = {event.source for event in job.nodes} - {event.source for event in voices}
+    unstarted = _is_unstarted(job)
+
+    def counts(exit_: Event) -> bool:
+        if exit_.source in nameless and nameless[exit_.source].before(exit_):
+            return False
+        if exit_.rank is None:
+            return exit_.source in quiet or (unstarted and "task" in exit_.fields)
+        return exit_.rank not in spoke
+
+    return list(filter(counts, likely(job, "exit")))
+
+
+def _long_before(job: Job, exits: list[Event], ending: Event) -> list[Event]:
+    """With no time to go by, one task alone will do. A warning would have reached them all."""
+    several = job.size.world > 2 or _is_unstarted(job)
+    alone = several and len({(event.rank, event.fields.get("task")) for event in exits}) == 1
+    latest = ending.time - _LINGERS
+    return [e for e in exits if (e.since <= latest if e.since else alone and e.before(ending))]
+
+
+def _is_unstarted(job: Job) -> bool:
+    return not any(record.progress for record in job.records)
 
 
 def _from_exits(job: Job, exits: list[Event], first: Event, index: Index) -> Finding | None:

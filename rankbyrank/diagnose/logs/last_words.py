@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rankbyrank.diagnose.logs import lines
 from rankbyrank.diagnose.logs.departure import (
     MOST_AFTER,
+    explains,
     gives_reason,
     likely,
     quits,
@@ -70,11 +71,13 @@ def printed(job: Job, index: Index) -> Departure | None:
     lost = grouped((event for event in victims(job) if event.raised), lambda event: event.file)
     by_exit = len(gone) == 1 and (untidy or all(e.fields.get("code") == "1" for e in exits))
     failures = {e.file: e.line for e in reversed(job.events) if e.doubt < Doubt.HANDLED}
+    on_nodes = {e.source: e.line for e in reversed(exits) if e.labels}  # where nodes share a file
     for record, said_last in zip(job.records, tails, strict=True):
         own += [event for event in said_last if [event.rank] == gone][-1:]
         ranked += (event for event in said_last if event.rank is not None)
         failure = failures.get(record.name, record.end + 1)
-        before = [e for e in said_last if e.line < failure and (e.rank is None or len(gone) != 1)]
+        before = [e for e in said_last if e.line < on_nodes.get(e.source, failure)]
+        before = [event for event in before if event.rank is None or len(gone) != 1]
         before = _without_headings(before, said_last, lost.get(record.name, []), len(gone))
         passed = passed or (_exit_message(before, exits) if by_exit else None)
         closing.append([e for e in before if e.rank not in followers][-2:])
@@ -89,11 +92,11 @@ def printed(job: Job, index: Index) -> Departure | None:
         return Departure(fatal, [] if by_task else gone, True)
     if signals:  # native code says why it aborts. The script does not.
         return Departure(fatal, gone, True) if fatal else None
-    if line := next((event for event in own if gives_reason(event)), None):
+    if line := next((event for event in own if explains(event)), None):
         alike = {e.rank for e in ranked if lines.letters(e.message) == lines.letters(line.message)}
         return Departure(line, gone if len(alike) == 1 else [], True)
     if followers and quitting and ranks_of(quitting) == gone:
-        return Departure(quitting[0], gone, True)
+        return Departure(quitting[0], [] if RE.waited.search(quitting[0].message) else gone, True)
     for last in filter(None, closing):  # one more step may slip in before the ranks are stopped
         line = last[0] if last[-1].role == "progress" and not quits(last[-1]) else last[-1]
         if quits(line):

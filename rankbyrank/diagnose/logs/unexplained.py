@@ -111,6 +111,8 @@ def _unknown(job: Job, last: Event | None, index: Index) -> Finding:
     by_role["lost"] = departure.victims(job) or by_role["lost"]
     victims = set(ranks_of(by_role["lost"]))
     by_role["exit"] = [e for e in by_role["exit"] if e.rank not in victims] or by_role["exit"]
+    ranked = [event for event in by_role["exit"] if victims and event.rank is not None]
+    by_role["exit"] = ranked or by_role["exit"]  # one with no rank may be a victim's
     lost, exit_ = earliest(by_role["lost"]), earliest(by_role["exit"])
     summary = say("unknown")
     quoted = [last] if last else []
