@@ -1,4 +1,4 @@
-// Slurm's record of the job, at a log's end: the twin of accounting.py in rankbyrank/diagnose/logs/,
+// A scheduler's record of the job, at a log's end: the twin of accounting.py in rankbyrank/diagnose/logs/,
 // which gives the reasons.
 window.rbrLogAccounting = (tools) => {
   "use strict";
@@ -19,18 +19,20 @@ window.rbrLogAccounting = (tools) => {
 
   // `add` is given what the event needs, if the state is that of a failure.
   return (record, add) => {
-    if (!record.tail.includes("State")) return;
+    if (!RE.job_words.some((word) => record.tail.includes(word))) return;
     const numbered = tools.lastRows(record);
     const rows = rowsOf(numbered);
     const several = new Set(rows.map(({ job }) => job)).size > 1;
     const failed = several && rows.findLast((row) => !row.step && DATA.states[row.state.slice(0, SHOWN)]);
     if (failed) record.otherJobs = { line: failed.number, text: tools.quote(failed.text) };
-    const { number, text, state, code } = fromTable(several ? [] : rows) ?? matching(numbered, RE.job_state).at(-1) ?? { state: "" };
+    const found = fromTable(several ? [] : rows) ?? matching(numbered, RE.job_state).at(-1) ?? matching(numbered, RE.job_status).at(-1);
+    if (!found) return;
+    const { number, text, code, state = code === "0" ? "COMPLETED" : "FAILED", word = state } = found;
     const part = DATA.states[state.slice(0, SHOWN)];
     if (state === "COMPLETED") Object.assign(record, { finish: Math.max(record.finish, number), completed: true });
     if (!part) return;
     const progress = record.progress - numbered.filter((row) => row.number > number && RE.progress.test(row.text)).length;
-    const fields = code ? { code } : { status: `the state ${state}` };
+    const fields = code ? { code } : { status: `the state ${word}` };
     add({ ...part, line: number, text: tools.quote(text), message: tools.quote(text), progress, fields });
   };
 };

@@ -6,7 +6,7 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
   const [NONE, UNCAUGHT, LOGGED, HANDLED, PAUSE, SAID_AGAIN, BARS] = [0, 1, 2, 3, 60, 5, 2];
   const { isStep } = tools;
 
-  const lastStepOf = (record) => (record.stepRow ??= tools.lastRows(record).findLast((row) => isStep(record, row))?.text ?? "");
+  const lastStepOf = (record) => (record.stepRow ??= tools.lastRows(record).findLast((row) => isStep(record, row) && (tools.RE.out_of.test(row.text) || !tools.RE.sums_up.test(row.text)))?.text ?? "");
 
   function wentOn(record, line, progress, until) {
     if (until) return [until.progress - progress, false];
@@ -71,9 +71,12 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
   }
 
   function prepared(record, events, everything) {
-    const likely = events.filter((event) => event.doubt < HANDLED);
-    const last = likely.every((event) => event.fields.task && event.role === "exit") && likely.at(-1);
-    return last && everything.some((e) => is("agent", "node")(e) && e.line > last.line) && !last.progress && ranToEnd(record) ? last.line : 0;
+    const sure = events.filter((event) => event.doubt <= UNCAUGHT);
+    const last = sure.at(-1);
+    if (!last || 2 * last.progress >= record.progress) return 0;
+    const launched = everything.some((e) => is("agent", "node")(e) && e.line > last.line);
+    const aside = record.completed && !sure.some(({ raised }) => raised) && atTotal(record);
+    return ((launched && !last.progress) || aside) && ranToEnd(record) ? last.line : 0;
   }
 
   function relaunched(record, events, everything) {
@@ -107,11 +110,12 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
     return { file, line: number, text: tools.quote(text) };
   }
 
-  function ranToEnd(record) {
-    if (record.progress < 2) return false;
+  const ranToEnd = (record) => record.progress >= 2 && Boolean(record.finish || atTotal(record));
+
+  function atTotal(record) {
     const { not_count: notCount, out_of: outOf } = tools.RE;
     const totals = [...lastStepOf(record).replace(notCount, "").matchAll(new RegExp(outOf, "g"))];
-    return Boolean(record.finish || (totals.length && totals.every(([, count, total]) => +count === +total && total > 1)));
+    return totals.length > 0 && totals.every(([, count, total]) => +count === +total && total > 1);
   }
 
   function unsurvived(record, events) {

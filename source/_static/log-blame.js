@@ -12,7 +12,8 @@ window.rbrLogBlame = (tools, jobs) => {
     const isHere = (event) => source(event) === source(lead);
     const seen = anywhere.length ? anywhere : exitsAmong(job.events.filter(isHere), lead, count);
     const waited = job.events.filter(is("wait", "lost"));
-    const found = [seen, waited.length && !waited.some(isHere) ? wholeNode(job.launched.filter(isHere), count) : [], onlyNode(job, isHere, count)].find((each) => each.length) ?? pastLastGpu(job, lead, isHere, count);
+    const stopped = job.events.filter(is("cause")).every(isHere) && job.launched.some((e) => e.role === "closed" && !isHere(e));
+    const found = [seen, (waited.length || stopped) && !waited.some(isHere) ? wholeNode(job.launched.filter(isHere), count) : [], onlyNode(job, isHere, count)].find((each) => each.length) ?? pastLastGpu(job, lead, isHere, count);
     const victims = new Set(ranksOf(waited));
     return found.some(({ rank }) => victims.has(rank)) ? [] : found;
   }

@@ -92,6 +92,13 @@ window.rbrLogCaught = (tools, is, origin, source, bare, isBroken, ranToEnd) => {
     return errors.every(printed) && !grave && inAll(records, errors, goneOn);
   }
 
+  function wereAfterwards(records, errors) {
+    const finishOf = (record) => tools.lastRows(record).find(({ text }) => RE.finish.test(text))?.number;
+    const areLater = (record, own) => record.progress && own.every(({ progress }) => progress === record.progress) && own[0].line > finishOf(record);
+    const printed = (e) => e.role === "cause" && e.raised && bare(e) && e.doubt !== NONE;
+    return records.some(({ completed }) => completed) && errors.every(printed) && inAll(records, errors, areLater);
+  }
+
   function peerFinished(records, everything, errors) {
     const launched = launchedIn(everything);
     const printed = (e) => e.role === "cause" && e.doubt !== NONE && !endsARank(e) && !RE.fatal.test(e.notice ?? "");
@@ -111,7 +118,7 @@ window.rbrLogCaught = (tools, is, origin, source, bare, isBroken, ranToEnd) => {
       const outrun = errors.every((e) => endedWell.has(e.file) && !endsARank(e));
       if (done || outrun || gotOver(records, everything, errors)) return errors.filter(is("cause"));
     }
-    const wentOn = byAll || wasWatched(records, everything, errors) || wereData(records, errors);
+    const wentOn = byAll || wasWatched(records, everything, errors) || wereData(records, errors) || wereAfterwards(records, errors);
     return wentOn || peerFinished(records, everything, errors) ? errors : null;
   }
 
@@ -145,7 +152,8 @@ window.rbrLogCaught = (tools, is, origin, source, bare, isBroken, ranToEnd) => {
   }
 
   function tidiedUp(record, events, completed) {
-    const after = events.filter((event) => event.doubt < LOGGED);
+    const cancel = completed && events.find((e) => e.doubt < LOGGED && e.fields.launcher === "step");
+    const after = events.filter((e) => e.doubt < LOGGED && !(cancel && cancel.line < e.line && e.fields.signal === "SIGKILL"));
     const cancelled = after.some((e) => e.fields.launcher === "step") || (after.length && after.every((e) => e.fields.launcher === "shell"));
     const isAbove = ({ number, text }) => number < after[0].line && after[0].line <= number + 5 && RE.finish.test(text);
     return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && (completed || tools.lastRows(record).some(isAbove));

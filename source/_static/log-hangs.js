@@ -92,6 +92,7 @@ window.rbrLogHangs = (tools, jobs, blame) => {
     const fits = (ranks) => ranks.length === +found[1] && ranks[0] >= 0 && ranks.at(-1) < +found[2];
     const own = host.place ? [[{ rank: 0 }], byFile(host).rank ? [] : waits.map(byFile), tagged(job, found[2])] : [];
     const connected = jobs.ranksBesides({ world: +found[2] }, job.events.filter(({ entry }) => entry === "cannot_reach_store")).map((rank) => ({ rank }));
+    if (connected.length === 1 && found[2] > 2) return [];
     const joined = [waits, waits.concat(job.roster), connected, ...own].find((each) => fits(ranksOf(each)));
     return joined ? jobs.ranksBesides({ world: +found[2] }, joined) : [];
   }

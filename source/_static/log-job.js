@@ -106,7 +106,9 @@ window.rbrLogJob = (tools) => {
     dropEpilogue(logs);
     const attempt = (record) => +(RE.file_local.exec(record.name)?.[1] ?? NaN);
     const last = most(records.filter((record) => record.progress >= 2 && attempt(record)).map(attempt));
-    const again = records.some((record) => attempt(record) < last) || logs.some(([record, all]) => !all.length && attempts.picksUp(record));
+    const rerun = records.some(({ name, progress }) => progress >= 2 && !RE.file_previous.test(name));
+    const isOld = (record) => attempt(record) < last || (rerun && RE.file_previous.test(record.name));
+    const again = records.some(isOld) || logs.some(([record, all]) => !all.length && attempts.picksUp(record));
     const finished = new Set(records.filter((record) => record.finish).map(({ name }) => name.replace(RE.stream, "")));
     const endedWell = endedWellOf(logs);
     const completed = records.some((record) => record.completed);
@@ -120,7 +122,7 @@ window.rbrLogJob = (tools) => {
       chained ||= start.chained;
       for (const event of habitual(own, kept)) kept.delete(event);
       for (const event of own) {
-        const old = event.line <= start.line || attempt(record) < last;
+        const old = event.line <= start.line || isOld(record);
         if (kept.has(event)) (old ? earlier : events).push(event);
         else if (!old) passed.push(event);
       }

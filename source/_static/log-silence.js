@@ -112,7 +112,8 @@ window.rbrLogSilence = (tools, jobs, blame, hangs) => {
     const ended = hasEnded(job);
     if (!waiting.length || !absent.length || isCascade(job)) return false;
     if (absent.length > Math.max(1, job.world >> 2)) return ended && [areQuietNodes, areUnlistedNodes, areQuietHosts].some((are) => are(job, absent, waiting));
-    if (waiting.length >= 2 && absent.every((rank) => job.filed.has(rank))) return true;
+    const ordinary = job.events.filter(is("wait")).every(({ call }) => call === "backward");
+    if ((waiting.length >= 2 || ordinary) && absent.every((rank) => job.filed.has(rank))) return true;
     const stepped = job.events.some((event) => event.progress);
     const passedOver = waiting.length >= 3 && absent[0] < waiting.at(-1);
     if (job.sized) return ended || (absent.length === 1 && (passedOver || (stepped && waiting.length >= 2)));

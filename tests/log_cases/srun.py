@@ -100,3 +100,6 @@ for count, ranks in ((2, [2, 3]), (3, [])):
         ranks,
         "cannot_reach_store",
     )
+log = "".join(traceback(f"{REFUSED} while trying to connect to (a, 1).", n) for n in (1, 2, 3))
+log += traceback(JOINED.splitlines()[-1].replace("1/2", "1/4"), 0)
+case("none can connect", log, "socket", [], "cannot_reach_store")

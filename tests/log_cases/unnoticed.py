@@ -62,6 +62,11 @@ for count, ranks in ((4, [4, 5, 6, 7]), (3, [])):
     log = {"0.log": WORLD + WAITS, "1.log": traceback(BUG) * count + torchrun(5, second=2)}
     case(f"{count} errors on a node of four ranks, of which three are stopped", log, BUG, ranks)
 
+log = {
+    "0.log": f"W{AGENT}Sending process 600 closing signal SIGTERM\n",
+    "1.log": traceback(BUG) * 4 + torchrun(5, second=2),
+}
+case("four errors on one node, and the other is stopped", log, BUG, [4, 5, 6, 7])
 SPAWN = "torch.multiprocessing.spawn.ProcessExitedException: process {} terminated with {}"
 PLACES = "".join(f"RANK={4 + n} LOCAL_RANK={n}\n" for n in range(4))
 log = {
@@ -157,6 +162,16 @@ case("several tasks exit, then the time limit", log, "TIME LIMIT", [], "time_lim
 for line in ("CRITICAL a bad checksum", "no more batches"):
     log = {f"rank{n}.log": steps() + (f"{line}\n" if n == 5 else watchdog([n])) for n in range(8)}
     case(f"a silent rank's last line: {line}", log, line, [5], **HANG, says="may be why")
+
+for call, ranks in (("backward", [1]), ("barrier", [])):
+    log = {"rank0.log": steps() + in_call(call, GLOO, 0), "rank1.log": ""}
+    case(
+        f"of two files one is empty, and one waits in {call}",
+        log,
+        "Timed out",
+        ranks,
+        "gloo_timeout",
+    )
 
 # ---- Something signals one of srun's tasks.
 STOP = f"{WORLD}srun: error: gpu1: task 5: Terminated\n"

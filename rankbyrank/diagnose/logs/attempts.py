@@ -26,7 +26,7 @@ def last_start(record: Record, events: list[Event], everything: list[Event], aga
     """
     lines = [_resumed(record, events), _restarted(record, events), _requeued(record, events)]
     likely = [event for event in events if event.doubt < Doubt.HANDLED]
-    lines.append(_prepared(record, likely, everything))
+    lines.append(_prepared(record, events, everything))
     # When torchrun gives up, a table follows its report of a failure.
     lines += [e.line for e in likely[-1:] if again and e.fields.get("launcher") == "torchrun"]
     return max(Start(max(lines)), _relaunched(record, events, everything))
@@ -40,10 +40,12 @@ def picks_up(record: Record) -> bool:
 
 def ran_to_end(record: Record) -> bool:
     """Steps, and then a word of finishing, or a last step such as ``epoch 3/3, batch 90/90``."""
-    if record.progress < 2:
-        return False
+    return record.progress >= 2 and bool(record.finish or at_total(record))
+
+
+def at_total(record: Record) -> bool:
     totals = RE.out_of.findall(RE.not_count.sub("", record.step_row))
-    return bool(record.finish or (totals and all(int(a) == int(b) > 1 for a, b in totals)))
+    return bool(totals) and all(int(a) == int(b) > 1 for a, b in totals)
 
 
 def last_step(records: Sequence[Record]) -> Evidence | None:
@@ -195,13 +197,19 @@ def _requeued(record: Record, events: list[Event]) -> int:
     return last.line if finished and steps >= 3 else 0
 
 
-def _prepared(record: Record, likely: list[Event], everything: list[Event]) -> int:
-    """Only a step of srun's failed, and then a launcher started and the training ran to its end."""
-    if not (likely and all("task" in e.fields and e.role == "exit" for e in likely)):
+def _prepared(record: Record, events: list[Event], everything: list[Event]) -> int:
+    """A probe or a helper failed, and then the training ran to its end.
+
+    The steps may instead have been in a buffer, so it takes a launch between the failure and the
+    first. For a mere kill or exit, most of the steps will do, in a job recorded as completed.
+    """
+    sure = [event for event in events if event.doubt <= Doubt.UNCAUGHT]
+    if not sure or 2 * sure[-1].progress >= record.progress:
         return 0
-    line = likely[-1].line
+    line, early = sure[-1].line, not sure[-1].progress
     launched = any(event.role in LAUNCHES and event.line > line for event in everything)
-    return line if launched and not likely[-1].progress and ran_to_end(record) else 0
+    aside = record.completed and not any(event.raised for event in sure) and at_total(record)
+    return line if ((early and launched) or aside) and ran_to_end(record) else 0
 
 
 def _relaunched(record: Record, events: list[Event], everything: list[Event]) -> Start:

@@ -31,8 +31,10 @@ def exits(job: Job, lead: Event, count: int) -> list[Event]:
 
 
 def _whole_node(job: Job, lead: Event, count: int) -> list[Event]:
-    """As many errors as the node has ranks, which failed or were stopped, while others waited."""
+    """As many errors as the node has ranks, while other nodes waited or had to be stopped."""
     waited = {event.source for event in job.events if event.role in ("wait", "lost")}
+    if all(event.source == lead.source for event in job.events if event.role == "cause"):
+        waited |= {event.source for event in job.launched if event.role == "closed"} - {lead.source}
     here = [event for event in job.launched if event.source == lead.source]
     row = next((event for event in here if {"rank", "local"} <= event.fields.keys()), None)
     if not (row and waited and lead.source not in waited and len(_processes(here)) == count):

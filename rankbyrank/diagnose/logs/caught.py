@@ -33,7 +33,29 @@ def survived_all(
         if done or outrun or _got_over(records, everything, errors):
             return [event for event in errors if event.role == "cause"]
     went_on = by_all or _was_watched(records, everything, errors) or were_data(records, errors)
+    went_on = went_on or _were_afterwards(records, errors)
     return errors if went_on or _peer_finished(records, everything, errors) else None
+
+
+def _were_afterwards(records: Sequence[Record], errors: list[Event]) -> bool:
+    """A later program's, once the training had finished, in a job that is recorded as completed."""
+    if not any(record.completed for record in records):
+        return False
+    finishes = {
+        record.name: next((n for n, row in record.last_rows() if RE.finish.search(row)), record.end)
+        for record in records
+        if record.progress
+    }
+    steps = {record.name: record.progress for record in records}
+    return all(
+        e.role == "cause"
+        and e.raised
+        and e.bare
+        and e.doubt != Doubt.NONE
+        and e.line > finishes.get(e.file, e.line)
+        and e.progress == steps[e.file]
+        for e in errors
+    )
 
 
 def _peer_finished(records: Sequence[Record], everything: list[Event], errors: list[Event]) -> bool:

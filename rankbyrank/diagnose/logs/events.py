@@ -185,8 +185,11 @@ class Record:
 
     @cached_property
     def step_row(self) -> str:
-        """Its last step's line. Ask only once the file has been read."""
-        return next((row for n, row in reversed(self.last_rows()) if self.is_step(n, row)), "")
+        """Its last step's line, if not that of a best loss. Ask only once the file is read."""
+        steps = (row for n, row in reversed(self.last_rows()) if self.is_step(n, row))
+        return next(
+            (row for row in steps if RE.out_of.search(row) or not RE.sums_up.search(row)), ""
+        )
 
     def events(self) -> list[Event]:
         return sorted([*self._first.values(), *self._latest.values()], key=lambda e: e.line)

@@ -92,6 +92,8 @@ def tidied_up(record: Record, events: list[Event], completed: bool) -> bool:
     """What ran beside the training, such as a monitor, is stopped when that is done."""
     after = [event for event in events if event.doubt < Doubt.LOGGED]
     by = [event.fields.get("launcher") for event in after]
+    cancel = next((e.line for e in after if completed and e.fields.get("launcher") == "step"), 0)
+    after = [e for e in after if not (0 < cancel < e.line and e.fields.get("signal") == "SIGKILL")]
     stopped = all(event.role in ("stop", "summary") and not event.raised for event in after)
     if not (stopped and ("step" in by or set(by) == {"shell"})):
         return False

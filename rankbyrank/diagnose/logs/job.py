@@ -220,7 +220,9 @@ def _ended_well(logs: list[_Log]) -> set[str]:
 
 
 def _old_files(records: Sequence[Record]) -> set[str]:
-    """torchrun's --log-dir has a folder for each attempt."""
+    """torchrun's --log-dir has a folder for each attempt. A container's last is its "previous"."""
     numbered = [(r, int(m[1])) for r in records if (m := RE.file_local.search(r.name))]
     last = max((attempt for record, attempt in numbered if record.progress >= 2), default=0)
-    return {record.name for record, attempt in numbered if attempt < last}
+    previous = {record.name for record in records if RE.file_previous.search(record.name)}
+    again = any(record.progress >= 2 for record in records if record.name not in previous)
+    return {r.name for r, attempt in numbered if attempt < last} | (previous if again else set())

@@ -40,9 +40,10 @@ def _unjoined(job: Job, waits: list[Event]) -> list[int]:
         return []
     waiting, everyone = set(ranks_of(waits)), set(range(int(found[2])))
     guesses = [waiting, waiting | {each.rank for each in job.size.roster}]
-    guesses.append(
-        everyone - set(ranks_of(e for e in job.events if e.entry == "cannot_reach_store"))
-    )
+    refused = set(ranks_of(event for event in job.events if event.entry == "cannot_reach_store"))
+    if len(everyone - refused) == 1 < len(refused):  # the address is wrong for all alike
+        return []
+    guesses.append(everyone - refused)
     if host.place:  # the script's own store is rank 0's. A launcher's counts nodes.
         guesses += [{0}, set(map(_file_number, waits)) if _file_number(host) == 0 else set()]
         guesses.append(_tagged(job, found[2]))

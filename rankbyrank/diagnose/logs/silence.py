@@ -177,7 +177,8 @@ def is_telling(job: Job, absent: list[int], waiting: list[int]) -> bool:
     if len(absent) > max(1, job.size.world // 4):
         nodes = _are_quiet_nodes(job, absent, waiting) or _are_unlisted_nodes(job, absent, waiting)
         return ended and (nodes or _are_quiet_hosts(job, absent, waiting))
-    if len(waiting) >= 2 and set(absent) <= job.size.filed:
+    ordinary = all(event.call == "backward" for event in job.events if event.role == "wait")
+    if (len(waiting) >= 2 or ordinary) and set(absent) <= job.size.filed:
         return True
     stepped = any(event.progress for event in job.events)
     if job.size.known:  # a log that is cut at its end tends to lose the last ranks
