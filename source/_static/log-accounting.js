@@ -32,7 +32,7 @@ window.rbrLogAccounting = (tools) => {
     if (state === "COMPLETED") Object.assign(record, { finish: Math.max(record.finish, number), completed: true });
     if (!part) return;
     const progress = record.progress - numbered.filter((row) => row.number > number && RE.progress.test(row.text)).length;
-    const fields = code ? { code } : { status: `the state ${word}` };
+    const fields = { launcher: "record", ...(code ? { code } : { status: `the state ${word}` }) };
     add({ ...part, line: number, text: tools.quote(text), message: tools.quote(text), progress, fields });
   };
 };

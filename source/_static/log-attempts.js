@@ -130,7 +130,7 @@ window.rbrLogAttempts = (tools, is, source, time, origin, isBroken) => {
       if (event.doubt >= LOGGED) {
         const kind = event.place ? origin(event) : "";
         const enough = following[i] ? (event.delayed ? 50 : 2) : event.raised && familiar.has(kind) ? 1 : 2;
-        const survived = steps >= enough || (finished && (steps > 0 || event.line > failed));
+        const survived = steps >= enough || (finished && (steps > 0 || (event.line > failed && event.role !== "exit")));
         if (survived && event.raised) familiar.add(kind);
         return !survived;
       }

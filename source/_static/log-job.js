@@ -205,6 +205,7 @@ window.rbrLogJob = (tools) => {
       const [ownWait, killed] = [timedOut.get(event.rank), event.role === "cause" && event.fields.signal];
       const ended = after(ending) || after(own.get(`ending ${event.file}`));
       const stopped = after(stop) || after(own.get(`stop ${event.file}`));
+      if (event.role === "exit" && event.fields.launcher === "record") return gone;
       if (late.has(event) || (event.entry === "job_cancelled" && outOfMemory)) return true;
       if (event.entry === "exit_code_9" && !killed) return ended && ending.entry !== "job_cancelled";
       if (event.entry === "node_failure") return false;

@@ -1,6 +1,17 @@
 """What a batch script or a pod runs before the training, beside it and after it."""
 
-from log_cases.parts import AGENT, BUG, OOM, UNKNOWN, case, slurm, steps, torchrun, traceback
+from log_cases.parts import (
+    AGENT,
+    BUG,
+    CLOSED,
+    OOM,
+    UNKNOWN,
+    case,
+    slurm,
+    steps,
+    torchrun,
+    traceback,
+)
 
 LAUNCH = f"W{AGENT}Setting OMP_NUM_THREADS environment variable for each process to be 1\n"
 RUN = "".join(f"step {n}/6 loss 1.{n}\n" for n in range(1, 7))
@@ -57,6 +68,11 @@ for line in (
     "fit-0   0/1     Init:Error   0   2m",
 ):
     case(f"only a status: {line}", f"{steps()}{line}\n", line.strip(), **UNKNOWN)
+case("a status, and then an echo", f"{steps()}+ exit 1\nJob finished\n", "exit 1", **UNKNOWN)
+log = (
+    f"world size 2\n{steps()}[rank 1] no more batches\n{traceback(CLOSED, 0)}   Exit Status:   1\n"
+)
+case("the status is a victim's", log, "no more", [1], "connection_closed", says="was done")
 case("a helper's exit, and then steps", f"+ exit 1\n{steps()}")
 log = "/var/spool/pbs/7.SC: line 3: NODES: unbound variable\n   Exit Status:        1\n"
 case("a shell's error and PBS's status", log, "unbound", says="just after this line")

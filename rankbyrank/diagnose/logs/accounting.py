@@ -32,6 +32,7 @@ def add_state(record: Record) -> None:
         event.entry, event.message = part["entry"], text
         code, word = said.get("code"), said.get("word") or state
         event.fields = {"code": code} if code else {"status": f"the state {word}"}
+        event.fields["launcher"] = "record"
         record.add("state", event)
 
 

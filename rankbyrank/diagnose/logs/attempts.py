@@ -80,7 +80,8 @@ def unsurvived(record: Record, events: list[Event]) -> Iterator[Event]:
             kind = event.origin if event.place else ("", "")
             enough = 1 if kind in familiar and event.raised and not until else enough
             # A batch script may say "done" whatever happened, even after a collective has failed.
-            survived = steps >= enough or (finished and (steps > 0 or event.line > failed))
+            harmless = event.line > failed and event.role != "exit"
+            survived = steps >= enough or (finished and (steps > 0 or harmless))
             familiar |= {kind} if survived and event.raised else set()
         elif event.doubt == Doubt.NONE:
             survived = False

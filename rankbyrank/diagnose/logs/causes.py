@@ -45,6 +45,8 @@ def without_consequences(job: Job) -> list[Event]:
         killed = event.role == "cause" and "signal" in event.fields
         ended = after(ending) or after(own.get(("ending", event.file)))
         stopped = after(stop) or after(own.get(("stop", event.file)))
+        if event.role == "exit" and event.fields.get("launcher") == "record":  # may be a victim's
+            return gone is not None
         if id(event) in late or (event.entry == "job_cancelled" and out_of_memory):
             return True
         if event.entry == "exit_code_9" and not killed:
