@@ -73,6 +73,8 @@ log = (
     f"world size 2\n{steps()}[rank 1] no more batches\n{traceback(CLOSED, 0)}   Exit Status:   1\n"
 )
 case("the status is a victim's", log, "no more", [1], "connection_closed", says="was done")
+log = "no data yet\nJob ID: 77\nCluster: a\nUser/Group: me/us\nState: FAILED (exit code 1)\n"
+case("seff's rows are not the script's last line", log, "FAILED", says="is: no data yet")
 case("a helper's exit, and then steps", f"+ exit 1\n{steps()}")
 log = "/var/spool/pbs/7.SC: line 3: NODES: unbound variable\n   Exit Status:        1\n"
 case("a shell's error and PBS's status", log, "unbound", says="just after this line")
