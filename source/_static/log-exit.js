@@ -47,6 +47,7 @@ window.rbrLogFirstExit = (tools, jobs, departure, verdict) => {
     if (error) return fromCause({ ...job, events: [...then.events, ...victims] }, Object.assign(error, { role: "cause", doubt: Math.min(error.doubt, LOGGED) }), true);
     const left = departure.printed(then);
     if (left?.telling) return fromWords(then, left, victims);
+    if (first.entry === "restart_cannot_connect") return null;
     const exits = all.filter(({ fields }) => untidy.length || fields.signal !== "SIGABRT");
     if (!exits.length) return null;
     if (!likely(job, "wait").length || !ranksOf(exits).length) {

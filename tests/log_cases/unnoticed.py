@@ -141,6 +141,11 @@ case(
     "cannot_reach_store",
     says="A pro",
 )
+MESH = traceback("RuntimeError: Gloo connectFullMesh failed with Connection refused")
+log = steps() + torchrun(1, table=False) + MESH
+case("a bare exit, and a restart that fails", log, "FullMesh", [], "restart_cannot_connect")
+log = f"{steps()}cannot read the index\n{torchrun(1, table=False)}{MESH}"
+case("last words, and a restart that fails", log, "the index", [1], says="Only after")
 UNTIDY = "cannot read the index\nterminate called without an active exception\n"
 log = {"0.log": STORE, "1.log": WORLD + UNTIDY + torchrun(5, -6, second=2)}
 case("sys.exit ends in an abort, and the rendezvous is lost", log, "the index", [5])

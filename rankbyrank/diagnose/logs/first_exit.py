@@ -94,6 +94,8 @@ def _from_exits(job: Job, exits: list[Event], first: Event, index: Index) -> Fin
     left = last_words.printed(then, index)
     if left and left.telling:
         return from_words(then, left, victims, index)
+    if first.entry == "restart_cannot_connect":  # a fault of its own, which says more than a status
+        return None
     if not (exits := [e for e in exits if untidy or e.fields.get("signal") != "SIGABRT"]):
         return None
     if not (likely(job, "wait") and ranks_of(exits)):  # a bare exit explains only a hang
