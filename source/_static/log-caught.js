@@ -93,8 +93,7 @@ window.rbrLogCaught = (tools, is, origin, source, bare, isBroken, ranToEnd) => {
   }
 
   function wereAfterwards(records, errors) {
-    const finishOf = (record) => tools.lastRows(record).find(({ text }) => RE.finish.test(text))?.number;
-    const areLater = (record, own) => record.progress && own.every(({ progress }) => progress === record.progress) && own[0].line > finishOf(record);
+    const areLater = (record, own) => record.progress && own.every(({ progress }) => progress === record.progress) && own[0].line > tools.finishes(record)[0];
     const printed = (e) => e.role === "cause" && e.raised && bare(e) && e.doubt !== NONE;
     return records.some(({ completed }) => completed) && errors.every(printed) && inAll(records, errors, areLater);
   }
@@ -155,8 +154,8 @@ window.rbrLogCaught = (tools, is, origin, source, bare, isBroken, ranToEnd) => {
     const cancel = completed && events.find((e) => e.doubt < LOGGED && e.fields.launcher === "step");
     const after = events.filter((e) => e.doubt < LOGGED && !(cancel && cancel.line < e.line && e.fields.signal === "SIGKILL"));
     const cancelled = after.some((e) => e.fields.launcher === "step") || (after.length && after.every((e) => e.fields.launcher === "shell"));
-    const isAbove = ({ number, text }) => number < after[0].line && after[0].line <= number + 5 && RE.finish.test(text);
-    return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && (completed || tools.lastRows(record).some(isAbove));
+    const isAbove = (number) => number < after[0].line && after[0].line <= number + 5;
+    return cancelled && after.every((e) => is("stop", "summary")(e) && !e.raised) && (completed || tools.finishes(record).some(isAbove));
   }
 
   function wereData(records, errors) {

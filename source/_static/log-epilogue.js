@@ -13,12 +13,11 @@ window.rbrLogEpilogue = (tools, is, isBroken) => {
   }
 
   return (logs) => {
-    const closing = new Map(logs.map(([record]) => [record, closingOf(record)]));
-    const hollow = new Set(logs.filter(hadFailed).map(([record]) => closing.get(record)).filter(Boolean));
-    const alike = [...closing.keys()].filter((record) => hollow.has(closing.get(record)));
+    const hollow = new Set(logs.filter(hadFailed).map(([record]) => closingOf(record)).filter(Boolean));
+    const alike = logs.map(([record]) => record).filter((record) => hollow.size && hollow.has(closingOf(record)));
     for (const record of alike.length > 1 ? alike : []) {
       record.tail = record.tail.split("\n").with(record.finish - record.end - 1, "").join("\n");
-      record.finish = tools.lastRows(record).findLast(({ text }) => tools.RE.finish.test(text))?.number ?? 0;
+      record.finish = tools.finishes(record).at(-1) ?? 0;
     }
   };
 };

@@ -4,9 +4,9 @@ window.rbrLogFirstExit = (tools, jobs, departure, verdict) => {
   "use strict";
 
   const [{ say }, { is, before, ranksOf, source, time }, { likely }] = [tools, jobs, departure];
-  const { finding, departed, fromCause, fromWords, statusOf, stuck, lastLine } = verdict;
+  const { finding, extended, departed, fromCause, fromWords, statusOf, stuck, lastLine } = verdict;
   const { name, title, brief, whatFollowed } = window.rbrLogWords(tools, jobs);
-  const [LOGGED, LINGERS, MAX_EVIDENCE] = [2, 300, 10];
+  const [LOGGED, LINGERS] = [2, 300];
 
   const isUnstarted = (job) => !job.records.some(({ progress }) => progress);
   const filesOf = (events) => new Set(events.map(({ file }) => file));
@@ -65,8 +65,7 @@ window.rbrLogFirstExit = (tools, jobs, departure, verdict) => {
     const exits = exitsBefore(job, first);
     const found = exits.length ? fromExits(job, exits, first) : null;
     if (!found) return null;
-    const evidence = found.evidence.slice(0, MAX_EVIDENCE - 1);
-    if (!evidence.some(({ file, line }) => file === lead.file && line === lead.line)) evidence.push({ file: lead.file, line: lead.line, text: lead.text });
-    return { ...found, summary: found.summary + (lead.role === "wait" && ranksOf(likely(job, "wait")).length ? "" : say(lead.role === "ending" ? "then_ending" : "then", { message: brief(lead) })), evidence };
+    const told = lead.role === "wait" && ranksOf(likely(job, "wait")).length;
+    return extended(found, told ? "" : say(lead.role === "ending" ? "then_ending" : "then", { message: brief(lead) }), lead);
   };
 };

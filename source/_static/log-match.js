@@ -25,6 +25,7 @@ window.rbrLogLines = (entryList, DATA) => {
   const letters = (line) => line.replace(/[^A-Za-z]+/g, "");
   const lastRows = ({ tail, end }) =>
     tail.split("\n").map((row, i, rows) => ({ number: end - rows.length + 1 + i, text: (row.split("\r").findLast(Boolean) ?? "").slice(0, 1000) }));
+  const finishes = (record) => lastRows(record).filter(({ text }) => RE.finish.test(text)).map(({ number }) => number);
   const strip = (text, unwanted = " \t") => {
     let [from, to] = [0, text.length];
     while (from < to && unwanted.includes(text[from])) from++;
@@ -321,6 +322,6 @@ window.rbrLogLines = (entryList, DATA) => {
 
   return {
     ...{ DATA, RE, FACTS, entries, phrases, roleOf, row, best, lowest, compare, messageRule, say, most, lastPid, callOf },
-    ...{ shapes, letters, lastRows, isStep, strip, frame, prefix, look, find, said, tag, prefixed, ofLibrary, quote, stripMargin, unwrap, brokenPhrases, parts },
+    ...{ shapes, letters, finishes, lastRows, isStep, strip, frame, prefix, look, find, said, tag, prefixed, ofLibrary, quote, stripMargin, unwrap, brokenPhrases, parts },
   };
 };

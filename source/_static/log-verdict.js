@@ -34,6 +34,12 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     };
   }
 
+  function extended(found, more, { file, line, text }) {
+    const evidence = found.evidence.slice(0, MAX_EVIDENCE - 1);
+    if (!evidence.some((each) => each.file === file && each.line === line)) evidence.push({ file, line, text });
+    return { ...found, summary: found.summary + more, evidence };
+  }
+
   function fromHang({ summary, entry, ranks, events, cause, advice }) {
     const key = advice || (ranks.length ? "look_advice" : cause && "wait_advice");
     return finding(summary, entry, ranks, events, cause && say(cause), key && say(key, { culprit: name(ranks) }));
@@ -313,7 +319,7 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     return entry === "abort_at_exit" ? found : { ...found, cause: "" };
   }
 
-  const firstExit = window.rbrLogFirstExit(tools, jobs, departure, { finding, departed, fromCause, fromWords, statusOf, stuck, lastLine });
+  const firstExit = window.rbrLogFirstExit(tools, jobs, departure, { finding, extended, departed, fromCause, fromWords, statusOf, stuck, lastLine });
 
   function attempt(whole, all) {
     const job = { ...whole, events: jobs.withoutConsequences(all, whole) };
@@ -358,9 +364,8 @@ window.rbrLogDiagnoser = (entryList, DATA) => {
     const rest = job.events.filter((event) => !aside.has(event));
     const [first, ...others] = attempt(job, rest);
     if (!incidental.length && !first.ranks.length && rest.some(is("wait"))) return null;
-    const summary = first.summary + say(incidental.length ? "incidental" : "outlived", { who: name(ranksOf([last])), message: brief(last) });
-    const evidence = [...first.evidence.slice(0, MAX_EVIDENCE - 1), { file: last.file, line: last.line, text: last.text }];
-    return [{ ...first, summary, evidence }, ...others];
+    const more = say(incidental.length ? "incidental" : "outlived", { who: name(ranksOf([last])), message: brief(last) });
+    return [extended(first, more, last), ...others];
   }
 
   function diagnose(records) {

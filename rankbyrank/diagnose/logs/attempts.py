@@ -40,10 +40,10 @@ def picks_up(record: Record) -> bool:
 
 def ran_to_end(record: Record) -> bool:
     """Steps, and then a word of finishing, or a last step such as ``epoch 3/3, batch 90/90``."""
-    return record.progress >= 2 and bool(record.finish or at_total(record))
+    return record.progress >= 2 and bool(record.finish or _at_total(record))
 
 
-def at_total(record: Record) -> bool:
+def _at_total(record: Record) -> bool:
     totals = RE.out_of.findall(RE.not_count.sub("", record.step_row))
     return bool(totals) and all(int(a) == int(b) > 1 for a, b in totals)
 
@@ -209,7 +209,7 @@ def _prepared(record: Record, events: list[Event], everything: list[Event]) -> i
         return 0
     line, early = sure[-1].line, not sure[-1].progress
     launched = any(event.role in LAUNCHES and event.line > line for event in everything)
-    aside = record.completed and not any(event.raised for event in sure) and at_total(record)
+    aside = record.completed and not any(event.raised for event in sure) and _at_total(record)
     return line if ((early and launched) or aside) and ran_to_end(record) else 0
 
 

@@ -41,11 +41,7 @@ def _were_afterwards(records: Sequence[Record], errors: list[Event]) -> bool:
     """A later program's, once the training had finished, in a job that is recorded as completed."""
     if not any(record.completed for record in records):
         return False
-    finishes = {
-        record.name: next((n for n, row in record.last_rows() if RE.finish.search(row)), record.end)
-        for record in records
-        if record.progress
-    }
+    finishes = {r.name: min(r.finishes(), default=r.end) for r in records if r.progress}
     steps = {record.name: record.progress for record in records}
     return all(
         e.role == "cause"

@@ -4,20 +4,17 @@ from collections.abc import Sequence
 
 from rankbyrank.diagnose.logs import lines
 from rankbyrank.diagnose.logs.events import Doubt, Event, Record
-from rankbyrank.diagnose.logs.rules import RE
 
 
 def drop(logs: Sequence[tuple[Record, list[Event]]]) -> None:
     """A log that has the word after a failure shows that it means nothing in the others either."""
-    closing = {id(record): _closing(record) for record, _ in logs}
-    hollow = {closing[id(record)] for record, events in logs if _had_failed(record, events)} - {""}
-    alike = [record for record, _ in logs if closing[id(record)] in hollow]
+    hollow = {_closing(record) for record, events in logs if _had_failed(record, events)} - {""}
+    alike = [record for record, _ in logs if hollow and _closing(record) in hollow]
     for record in alike if len(alike) > 1 else ():  # in a shared log it may be a rank's own
         rows = record.tail.split("\n")
         rows[record.finish - record.end - 1] = ""
         record.tail = "\n".join(rows)
-        finishes = (number for number, row in record.last_rows() if RE.finish.search(row))
-        record.finish = max(finishes, default=0)
+        record.finish = max(record.finishes(), default=0)
 
 
 def _closing(record: Record) -> str:

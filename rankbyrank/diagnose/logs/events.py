@@ -180,6 +180,10 @@ class Record:
         rows = [row.rstrip("\r").rpartition("\r")[2][:1000] for row in self.tail.split("\n")]
         return list(enumerate(rows, self.end - len(rows) + 1))
 
+    def finishes(self) -> list[int]:
+        """The numbers of its last lines that say that the work is done."""
+        return [number for number, row in self.last_rows() if RE.finish.search(row)]
+
     def is_step(self, number: int, row: str) -> bool:
         return number in self.turns or bool(RE.progress.search(row))
 

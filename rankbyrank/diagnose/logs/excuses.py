@@ -97,8 +97,7 @@ def tidied_up(record: Record, events: list[Event], completed: bool) -> bool:
     stopped = all(event.role in ("stop", "summary") and not event.raised for event in after)
     if not (stopped and ("step" in by or set(by) == {"shell"})):
         return False
-    above = (row for number, row in record.last_rows() if 0 < after[0].line - number <= 5)
-    return completed or any(map(RE.finish.search, above))
+    return completed or any(0 < after[0].line - number <= 5 for number in record.finishes())
 
 
 def only_samples(record: Record, events: list[Event]) -> bool:

@@ -6,14 +6,14 @@ other nodes time out, report a network error, lose the rendezvous, or hang until
 
 from dataclasses import replace
 
-from rankbyrank.diagnose.finding import MAX_EVIDENCE, Evidence, Finding
+from rankbyrank.diagnose.finding import Finding
 from rankbyrank.diagnose.logs import causes, errors, last_words
 from rankbyrank.diagnose.logs.departure import likely
 from rankbyrank.diagnose.logs.events import VOICES, Doubt, Event
 from rankbyrank.diagnose.logs.job import Job, earliest, ranks_of
 from rankbyrank.diagnose.logs.rules import Index, say
 from rankbyrank.diagnose.logs.unexplained import departed, from_words, last_line, status_of, stuck
-from rankbyrank.diagnose.logs.writing import brief, compose, name, title, what_followed
+from rankbyrank.diagnose.logs.writing import brief, compose, extended, name, title, what_followed
 
 _LINGERS = 300  # seconds. An exit nearer to an ending may be at the scheduler's warning of it
 
@@ -28,9 +28,7 @@ def finding(job: Job, lead: Event, index: Index) -> Finding | None:
         return None
     key = "then_ending" if lead.role == "ending" else "then"
     told = lead.role == "wait" and ranks_of(likely(job, "wait"))  # among the victims
-    more = "" if told else say(key, message=brief(lead))
-    quoted = (*found.evidence[: MAX_EVIDENCE - 1], Evidence(lead.file, lead.line, lead.text))
-    return replace(found, summary=found.summary + more, evidence=tuple(dict.fromkeys(quoted)))
+    return extended(found, "" if told else say(key, message=brief(lead)), lead)
 
 
 def _exits_before(job: Job, first: Event) -> list[Event]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rankbyrank.diagnose.finding import MAX_EVIDENCE, Evidence, Finding
+from rankbyrank.diagnose.finding import Evidence, Finding
 from rankbyrank.diagnose.logs import (
     attempts,
     blame,
@@ -27,7 +27,15 @@ from rankbyrank.diagnose.logs.job import (
 )
 from rankbyrank.diagnose.logs.rules import RE, Index, say
 from rankbyrank.diagnose.logs.unexplained import departed, left_early, ran_short
-from rankbyrank.diagnose.logs.writing import brief, compose, distinct, name, title, what_followed
+from rankbyrank.diagnose.logs.writing import (
+    brief,
+    compose,
+    distinct,
+    extended,
+    name,
+    title,
+    what_followed,
+)
 
 _MOST_FINDINGS = 3
 
@@ -128,9 +136,8 @@ def _despite_caught(job: Job, index: Index) -> list[Finding]:
     if not (incidental or first.ranks) and any(event.role == "wait" for event in rest):
         return []
     key = "incidental" if incidental else "outlived"
-    summary = first.summary + say(key, who=name(ranks_of([last])), message=brief(last))
-    evidence = (*first.evidence[: MAX_EVIDENCE - 1], Evidence(last.file, last.line, last.text))
-    return [replace(first, summary=summary, evidence=evidence), *others]
+    more = say(key, who=name(ranks_of([last])), message=brief(last))
+    return [extended(first, more, last), *others]
 
 
 def _from_ending(job: Job, same: list[Event], index: Index) -> Finding:

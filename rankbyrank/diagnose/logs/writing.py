@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rankbyrank.diagnose.finding import MAX_EVIDENCE, Evidence, Finding
 from rankbyrank.diagnose.logs.events import Event
@@ -33,6 +34,12 @@ def compose(
         cause or (listed["summary"] if listed else ""),
         advice or say("follow" if listed else "unlisted"),
     )
+
+
+def extended(finding: Finding, more: str, event: Event) -> Finding:
+    """With one more sentence, and its line quoted even if that pushes another out."""
+    quoted = (*finding.evidence[: MAX_EVIDENCE - 1], Evidence(event.file, event.line, event.text))
+    return replace(finding, summary=finding.summary + more, evidence=tuple(dict.fromkeys(quoted)))
 
 
 def distinct(events: Sequence[Event]) -> list[Event]:
